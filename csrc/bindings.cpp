@@ -1,0 +1,119 @@
+// nccl_teardown._core. Conversions only; _core.pyi describes the module.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <cstdint>
+
+#include "communicator.h"
+#include "exit_timer.h"
+#include "own_sockets.h"
+#include "proxy_waker.h"
+#include "python_thread.h"
+
+namespace py = pybind11;
+using namespace teardown;
+
+namespace {
+
+// In the order of the enums.
+constexpr const char* kOutcomes[] = {"destroyed", "aborted", "abandoned", "failed"};
+constexpr const char* kReasons[] = {"requested", "nccl_error", "grace_expired", "deadline",
+                                    "call_failed"};
+
+// Takes the GIL back outside any destructor: during finalization that can unwind the thread.
+template <typename Work>
+auto withoutGil(Work work) {
+  PyThreadState* state = PyEval_SaveThread();
+  decltype(work()) value{};
+  std::exception_ptr error;
+  try {
+    value = work();
+  } catch (const std::exception&) {
+    error = std::current_exception();
+  }
+  PyEval_RestoreThread(state);
+  if (error) std::rethrow_exception(error);
+  return value;
+}
+
+Handle toHandle(uintptr_t address) { return reinterpret_cast<Handle>(address); }
+
+void bindLibrary(py::module_& module) {
+  py::class_<NcclApi, std::unique_ptr<NcclApi, py::nodelete>>(module, "Library")
+      .def_static("bind", &NcclApi::bind, py::return_value_policy::reference)
+      .def_readonly("path", &NcclApi::path)
+      .def_readonly("version", &NcclApi::version)
+      .def_readonly("rccl", &NcclApi::rccl)
+      .def_property_readonly("aborts_in_two_phases", &NcclApi::abortsInTwoPhases)
+      .def("device_count", [](const NcclApi& api) { return api.device ? api.device->count() : 0; })
+      .def("unique_id",
+           [](const NcclApi& api) {
+             UniqueId id{};
+             int result = withoutGil([&] { return api.getUniqueId(&id); });
+             return py::make_tuple(result, py::bytes(id.bytes, sizeof id.bytes));
+           })
+      .def("async_error",
+           [](const NcclApi& api, uintptr_t handle) {
+             return Communicator::asyncError(api, toHandle(handle));
+           })
+      .def("group_start", [](const NcclApi& api) { return api.groupStart(); })
+      .def("group_end", [](const NcclApi& api) { return withoutGil(api.groupEnd); })
+      .def("why_proxies_cannot_wake", &whyProxiesCannotWake)
+      .def("wake_proxies",
+           [](const NcclApi& api) { return withoutGil([&] { return wakeProxies(api); }); });
+}
+
+void bindCommunicator(py::module_& module) {
+  py::class_<Communicator, std::shared_ptr<Communicator>>(module, "Communicator")
+      .def_static("adopt",
+                  [](const NcclApi& api, uintptr_t handle, std::optional<int> device) {
+                    return Communicator::adopt(api, toHandle(handle), device);
+                  })
+      .def_static("create",
+                  [](const NcclApi& api, const std::string& id, int rank, int size, int device,
+                     bool blocking) {
+                    InitArguments init{{}, rank, size, blocking};
+                    id.copy(init.id.bytes, sizeof init.id.bytes);
+                    return Communicator::create(api, init, device);
+                  })
+      .def_static("unfinished", &Communicator::unfinished)
+      .def("status",
+           [](Communicator& comm) {
+             Status status = comm.status();
+             return static_cast<int64_t>(status.error) * 4 + static_cast<int>(status.phase);
+           })
+      .def("handle", [](Communicator& comm) { return reinterpret_cast<uintptr_t>(comm.handle()); })
+      .def("request_destroy",
+           [](Communicator& comm, double grace) { comm.requestDestroy(deadlineAfter(grace)); })
+      .def("request_abort", &Communicator::requestAbort)
+      .def("wait",
+           [](Communicator& comm, double seconds) {
+             return withoutGil([&] { return comm.wait(deadlineAfter(seconds)); });
+           })
+      .def("result",
+           [](Communicator& comm) {
+             Result result = comm.result();
+             return py::make_tuple(kOutcomes[static_cast<int>(result.outcome)],
+                                   kReasons[static_cast<int>(result.reason)], result.error,
+                                   result.call, result.seconds);
+           })
+      .def("disown", &Communicator::disown);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_core, module) {
+  bindLibrary(module);
+  bindCommunicator(module);
+  module.def("simulated", &simulated);
+  module.def("listening_ports", [] { return withoutGil(listeningPorts); });
+  module.def("spawn", [](const py::object& callable) { spawnPythonThread(callable.ptr()); });
+  module.def("park_threads_at_exit", &parkPythonThreadsAtExit);
+  module.def("leak", [](const py::object& object) { object.inc_ref(); });
+  module.def("arm_exit_timer", &armExitTimer);
+  module.def("fail_exit", &failExit);
+  module.def("watch_sigterm", &watchSigterm);
+  module.def("sigterm_age", &sigtermAge);
+  module.def("acknowledge_sigterm", &acknowledgeSigterm);
+  module.def("forget_sigterm", &forgetSigterm);
+}

@@ -1,0 +1,105 @@
+// Ownership and status of one ncclComm_t.
+#pragma once
+
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "deadline.h"
+#include "nccl_api.h"
+
+namespace teardown {
+
+enum class Phase { initializing, ready, closing, closed };
+enum class Outcome { destroyed, aborted, abandoned, failed };
+enum class Reason { requested, ncclError, graceExpired, deadline, callFailed };
+
+struct Status {
+  Phase phase;
+  int error;
+};
+
+struct Result {
+  Outcome outcome;
+  Reason reason;
+  int error;
+  const char* call;  // The call that is stuck or that failed. Static storage.
+  double seconds;    // From the first request to the end, or to now.
+};
+
+struct InitArguments {
+  UniqueId id;
+  int rank;
+  int size;
+  bool blocking;
+};
+
+// Owns a handle, together with one detached worker that does everything that can block.
+//
+// Any thread may call any method. Only wait() blocks, and only until its deadline. The destructor
+// calls nothing: a handle that nobody asked to free stays allocated. In the child of a fork every
+// method but inherited() and disown() throws std::runtime_error.
+class Communicator : public std::enable_shared_from_this<Communicator> {
+ public:
+  // Both throw std::invalid_argument for bad input, and then own nothing.
+  static std::shared_ptr<Communicator> adopt(const NcclApi& api, Handle handle,
+                                             std::optional<int> device);
+  static std::shared_ptr<Communicator> create(const NcclApi& api, const InitArguments& init,
+                                              int device);
+  // The state of a handle that stays the caller's. Asks the owner if there is one.
+  static int asyncError(const NcclApi& api, Handle handle);
+  // How many teardowns have begun and not ended in this process.
+  static int unfinished();
+
+  Status status();
+  // Throws std::runtime_error unless the phase is `ready`.
+  Handle handle();
+  // Starts the graceful path, which turns into an abort at `graceEnd`. The earliest one holds.
+  void requestDestroy(Deadline graceEnd);
+  // Starts an abort, or escalates a destroy that is still in its graceful wait.
+  void requestAbort();
+  // Whether the teardown ended by `deadline`.
+  bool wait(Deadline deadline);
+  // How the teardown ended, or `abandoned` while it has not.
+  Result result();
+  // Gives up an open handle without freeing it. Returns whether there was one.
+  bool disown();
+  bool inherited() const;
+
+ private:
+  friend class Worker;
+  using Lock = std::unique_lock<std::mutex>;
+
+  Communicator(const NcclApi& api, int device);
+  Lock lock();
+  void beginClosing();
+  void observe(int state);
+  void publish(Handle handle);
+  void finish(Outcome outcome, Reason reason);
+
+  const NcclApi& api_;
+  const int device_;
+  const unsigned forks_;
+
+  // Guards all below. Never held across an NCCL call.
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  // Exchanged for null by the one thread that goes on to free it.
+  Handle handle_ = nullptr;
+  // Set while status() is inside NCCL. ncclCommGetAsyncError takes one caller at a time, so
+  // nobody else may enter meanwhile; once the phase is `closing` it is never set again.
+  bool polling_ = false;
+  bool workerInitializes_ = false;  // While set, only the worker calls NCCL.
+  bool nonBlocking_ = false;        // Proven by an ncclInProgress; it cannot be queried.
+  bool abortRequested_ = false;
+  bool disowned_ = false;
+  Phase phase_ = Phase::initializing;
+  int state_ = kInProgress;
+  const char* call_ = "ncclCommGetAsyncError";
+  Deadline graceEnd_ = Deadline::max();
+  Clock::time_point began_;
+  Result result_{};
+};
+
+}  // namespace teardown

@@ -1,0 +1,22 @@
+// Bounds the end of the process from a native thread, so that it works without the GIL.
+// All of it is per process: the child of a fork starts with nothing armed.
+#pragma once
+
+namespace teardown {
+
+// Ends the process with `code` in `seconds`, unless it has ended by then. The earliest deadline and
+// the latest code hold. Once exit() has been entered, the status given to it replaces `code`.
+void armExitTimer(double seconds, int code);
+
+// From now on a process that would exit with 0 exits with `code`.
+void failExit(int code);
+
+// Wraps the SIGTERM handler that is installed now, which still runs. Unless acknowledgeSigterm()
+// comes first, the process ends `seconds` after the signal. Installing a handler undoes this.
+void watchSigterm(double seconds);
+// Seconds since the signal, or a negative number if none came.
+double sigtermAge();
+void acknowledgeSigterm();
+void forgetSigterm();
+
+}  // namespace teardown

@@ -1,0 +1,47 @@
+#include "python_thread.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <exception>
+#include <thread>
+
+namespace teardown {
+namespace {
+
+thread_local bool ours = false;
+std::terminate_handler previousHandler = nullptr;
+
+// Before 3.14, CPython calls pthread_exit in a thread that wants the GIL during finalization.
+// That unwinds into the noexcept destructor of torch's GIL guard, and so ends up here.
+[[noreturn]] void parkOrTerminate() {
+  while (ours && !Py_IsInitialized()) pause();
+  if (previousHandler) previousHandler();
+  std::abort();
+}
+
+void run(PyObject* callable) {
+  ours = true;
+  pthread_setname_np(pthread_self(), "nccl-teardown");
+  if (!Py_IsInitialized()) return;
+  PyGILState_STATE state = PyGILState_Ensure();
+  PyObject* result = PyObject_CallNoArgs(callable);
+  if (!result) PyErr_WriteUnraisable(callable);
+  Py_XDECREF(result);
+  Py_DECREF(callable);
+  PyGILState_Release(state);
+}
+
+}  // namespace
+
+void spawnPythonThread(PyObject* callable) {
+  std::thread(run, callable).detach();
+  Py_INCREF(callable);  // In time, since the thread cannot go on without the GIL.
+}
+
+void parkPythonThreadsAtExit() {
+  if (std::get_terminate() != parkOrTerminate) previousHandler = std::set_terminate(parkOrTerminate);
+}
+
+}  // namespace teardown

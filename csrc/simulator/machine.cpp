@@ -1,0 +1,179 @@
+#include "machine.h"
+
+#include <pthread.h>
+#include <sys/mman.h>
+
+#include <atomic>
+#include <map>
+#include <thread>
+
+namespace simulator {
+namespace {
+
+thread_local int current = 0;
+std::atomic<unsigned> contextBits{0};
+std::atomic<bool> forked{false};
+
+struct Machine {
+  std::mutex mutex;
+  std::vector<Stream*> streams;
+  Stream* defaults[kDevices] = {};
+  std::map<uintptr_t, Block> blocks;
+  std::map<void*, uint64_t> ringSteps;
+};
+
+// Never destroyed: stream threads outlive the static destructors.
+Machine& machine() {
+  static Machine* instance = [] {
+    pthread_atfork([] { machine().mutex.lock(); }, [] { machine().mutex.unlock(); },
+                   [] {
+                     forked = contextBits != 0;
+                     machine().mutex.unlock();
+                   });
+    return new Machine;
+  }();
+  return *instance;
+}
+
+}  // namespace
+
+void Stream::push(Work work) {
+  std::lock_guard lock(mutex_);
+  if (capture) return capture->work.push_back(std::move(work));
+  queue_.push_back(std::move(work));
+  ++queued_;
+  if (running_) return;
+  running_ = true;
+  std::thread([this] { drain(); }).detach();
+}
+
+void Stream::pushOrRun(Work work) { !capture && reached(mark()) ? work() : push(std::move(work)); }
+
+uint64_t Stream::mark() {
+  std::lock_guard lock(mutex_);
+  return queued_;
+}
+
+bool Stream::reached(uint64_t position) {
+  std::lock_guard lock(mutex_);
+  return done_ >= position;
+}
+
+void Stream::wait(uint64_t position) {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return done_ >= position; });
+}
+
+void Stream::drain() {
+  std::unique_lock lock(mutex_);
+  while (!queue_.empty()) {
+    Work work = std::move(queue_.front());
+    queue_.pop_front();
+    lock.unlock();
+    work();
+    work = nullptr;  // A replay lets go of its graph before it counts as done.
+    lock.lock();
+    ++done_;
+    changed_.notify_all();
+  }
+  running_ = false;
+}
+
+int currentDevice() { return current; }
+
+Error selectDevice(int device) {
+  if (device < 0 || device >= kDevices) return kInvalidDevice;
+  current = device;
+  contextBits |= 1u << device;
+  return kOk;
+}
+
+unsigned contexts() { return contextBits; }
+bool forkedAfterUse() { return forked; }
+
+int attribute(int which) {
+  enum { kThreadsPerBlock = 1, kWarpSize = 10, kProcessors = 16, kMajor = 75, kSharedMemory = 97 };
+  switch (which) {
+    case kThreadsPerBlock:
+      return 1024;
+    case kWarpSize:
+      return 32;
+    case kProcessors:
+      return 108;
+    case kMajor:
+      return 8;
+    case kSharedMemory:
+      return 166912;
+    default:
+      return 0;
+  }
+}
+
+Stream* newStream() {
+  std::lock_guard lock(machine().mutex);
+  return machine().streams.emplace_back(new Stream(current));
+}
+
+Stream* streamOf(void* handle) {
+  if (reinterpret_cast<uintptr_t>(handle) > 2) return static_cast<Stream*>(handle);
+  std::lock_guard lock(machine().mutex);
+  Stream*& stream = machine().defaults[current];
+  if (!stream) stream = machine().streams.emplace_back(new Stream(current));
+  return stream;
+}
+
+std::vector<Stream*> allStreams() {
+  std::lock_guard lock(machine().mutex);
+  return machine().streams;
+}
+
+void synchronizeDevice() {
+  for (Stream* stream : allStreams()) {
+    if (stream->device == current) stream->wait(stream->mark());
+  }
+}
+
+Error allocate(void** pointer, size_t size, bool pinned) {
+  // The extra byte gives an empty block an address of its own.
+  *pointer = mmap(nullptr, size + 1, PROT_READ | PROT_WRITE,
+                  MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (*pointer == MAP_FAILED) return kOutOfMemory;
+  contextBits |= 1u << current;
+  auto base = reinterpret_cast<uintptr_t>(*pointer);
+  std::lock_guard lock(machine().mutex);
+  machine().blocks[base] = {base, size, pinned, current};
+  return kOk;
+}
+
+Error release(void* pointer) {
+  if (!pointer) return kOk;
+  synchronizeDevice();
+  std::unique_lock lock(machine().mutex);
+  auto block = machine().blocks.extract(reinterpret_cast<uintptr_t>(pointer));
+  if (!block) return kInvalidValue;
+  machine().ringSteps.erase(pointer);
+  lock.unlock();
+  munmap(pointer, block.mapped().size + 1);
+  return kOk;
+}
+
+std::optional<Block> findBlock(const void* pointer) {
+  auto address = reinterpret_cast<uintptr_t>(pointer);
+  std::lock_guard lock(machine().mutex);
+  auto after = machine().blocks.upper_bound(address);
+  if (after == machine().blocks.begin()) return std::nullopt;
+  const Block& block = std::prev(after)->second;
+  return address <= block.base + block.size ? std::optional(block) : std::nullopt;
+}
+
+size_t liveBlocks() {
+  std::lock_guard lock(machine().mutex);
+  return machine().blocks.size();
+}
+
+uint64_t nextRingStep(void* deviceComm) {
+  std::lock_guard lock(machine().mutex);
+  return ++machine().ringSteps[deviceComm];
+}
+
+}  // namespace simulator

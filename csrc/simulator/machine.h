@@ -1,0 +1,117 @@
+// Eight CUDA devices made of host memory and threads. docs/simulator.md says what is modelled.
+//
+// The entry points restate CUDA's ABI with plain types, so no CUDA header is needed. An entry point
+// leaves out the trailing parameters that it ignores, which the C calling convention allows.
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+namespace simulator {
+
+constexpr int kDevices = 8;
+constexpr int kFirstBus = 0xa0;
+constexpr int kCudaVersion = 13000;
+constexpr size_t kDeviceMemory = size_t{16} << 30;
+
+// The runtime and the driver agree on these codes.
+enum Error : int {
+  kOk = 0,
+  kInvalidValue = 1,
+  kOutOfMemory = 2,
+  kNotInitialized = 3,
+  kInvalidDevice = 101,
+  kNotReady = 600,
+  kNotSupported = 801,
+};
+
+using Work = std::function<void()>;
+using HostFunction = void (*)(void*);
+
+// Runs its callback when the last graph that retains it dies.
+struct UserObject {
+  HostFunction destroy;
+  void* data;
+  ~UserObject() { destroy(data); }
+};
+
+// Captured work, replayed in order on one stream.
+struct Graph {
+  std::vector<Work> work;
+  std::vector<std::shared_ptr<UserObject>> retained;
+};
+
+// Runs work in order, on a thread that exists only while there is some. Never freed, because
+// events and queued work keep pointing to it. Any thread may call.
+class Stream {
+ public:
+  explicit Stream(int device) : device(device) {}
+  void push(Work work);
+  // Runs `work` on the calling thread if the stream is idle.
+  void pushOrRun(Work work);
+  // A position after all the work queued so far.
+  uint64_t mark();
+  bool reached(uint64_t position);
+  void wait(uint64_t position);
+
+  const int device;
+  Graph* capture = nullptr;
+
+ private:
+  void drain();
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Work> queue_;
+  uint64_t queued_ = 0, done_ = 0;
+  bool running_ = false;
+};
+
+struct Block {
+  uintptr_t base;
+  size_t size;
+  bool pinned;
+  int device;
+};
+
+int currentDevice();
+Error selectDevice(int device);
+// One bit for each device that holds a context.
+unsigned contexts();
+// As with a real driver, a child cannot use CUDA if its parent did before the fork.
+bool forkedAfterUse();
+int attribute(int which);
+
+inline int deviceAtBus(const char* busId) {
+  return static_cast<int>(std::strtol(std::strchr(busId, ':') + 1, nullptr, 16)) - kFirstBus;
+}
+
+Stream* newStream();
+// Resolves the handles that stand for a default stream.
+Stream* streamOf(void* handle);
+std::vector<Stream*> allStreams();
+void synchronizeDevice();
+
+Error allocate(void** pointer, size_t size, bool pinned);
+// Waits for the device first, as cudaFree does.
+Error release(void* pointer);
+std::optional<Block> findBlock(const void* pointer);
+size_t liveBlocks();
+// Counts the ring steps of the communicator at `deviceComm`, until that is freed.
+uint64_t nextRingStep(void* deviceComm);
+
+// Queues the stand-in for an NCCL kernel, given the kernel's arguments.
+void launchCollective(void* stream, void* arguments);
+
+// One of this library's entry points, or null.
+void* entryPoint(const char* name);
+
+}  // namespace simulator

@@ -1,0 +1,41 @@
+"""Tear down NCCL communicators and torch process groups under a deadline.
+
+Importing this package has no side effects, and does not import torch.
+"""
+
+from ._communicators.communicator import Communicator, Phase, Status, async_error, unique_id
+from ._communicators.teardown import PendingTeardown, start_teardown, teardown
+from ._errors import NcclError, NcclResult, PeerFailedError, TeardownError
+from ._job.guard import guard
+from ._job.hooks import before_teardown, track
+from ._job.supervisor import install, uninstall
+from ._job.world import destroy_process_group
+from ._report import HookResult, Outcome, Reason, Report, Result
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Communicator",
+    "HookResult",
+    "NcclError",
+    "NcclResult",
+    "Outcome",
+    "PeerFailedError",
+    "PendingTeardown",
+    "Phase",
+    "Reason",
+    "Report",
+    "Result",
+    "Status",
+    "TeardownError",
+    "async_error",
+    "before_teardown",
+    "destroy_process_group",
+    "guard",
+    "install",
+    "start_teardown",
+    "teardown",
+    "track",
+    "uninstall",
+    "unique_id",
+]

@@ -1,0 +1,29 @@
+"""The nccl-teardown command. Each subcommand is a module with `main(arguments)`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+
+_COMMANDS = {
+    "run": "run a training script under the guard",
+    "doctor": "show what this machine's NCCL and torch allow",
+    "demo": "tear down healthy and stuck communicators (experimental)",
+    "simulate": "run a command on the simulated device (experimental)",
+}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    parser = argparse.ArgumentParser(
+        prog="nccl-teardown",
+        description="Tear down NCCL communicators and torch process groups under a deadline.",
+    )
+    parser.add_argument("--version", action="version", version=sys.modules["nccl_teardown"].__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    name = parser.parse_args(arguments[:1]).command
+    code: int = importlib.import_module(f"{__name__}.{name}").main(arguments[1:])
+    return code

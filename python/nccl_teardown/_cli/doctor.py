@@ -1,0 +1,111 @@
+"""nccl-teardown doctor: what this machine's NCCL and torch allow."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import platform
+from typing import Any
+
+from .. import __version__, _core
+from .._communicators import library as libraries
+from .._errors import describe
+from .._groups import torch_internals as internals
+from .run import PREFIX
+
+SCHEMA_VERSION = 1
+
+_SETTINGS = {
+    "NCCL_COMM_BLOCKING": "overrides the blocking mode of every communicator",
+    "NCCL_COMM_SPLIT_SHARE_RESOURCES": "split communicators then share one abort flag",
+    "NCCL_CUMEM_ENABLE": "decides whether a free waits for the node's other ranks",
+    "NCCL_CUMEM_HOST_ENABLE": "decides whether a free waits for the node's other ranks",
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1 and 3 let torch's watchdog end the process",
+    "TORCH_NCCL_BLOCKING_WAIT": "turns off the watchdog that records NCCL errors",
+    "TORCH_NCCL_USE_COMM_NONBLOCKING": "makes torch's communicators non-blocking",
+    "TORCH_NCCL_TRACE_BUFFER_SIZE": "at 0, one stuck group gets all NCCL groups aborted",
+    "TORCH_FR_BUFFER_SIZE": "at 0, one stuck group gets all NCCL groups aborted",
+    "TORCH_DISTRIBUTED_DEBUG": "DETAIL adds Gloo groups that teardown cannot reach",
+}
+
+
+def _torch() -> dict[str, Any]:
+    try:
+        import torch
+        import torch.distributed as dist
+
+        internals.check_support()
+    except Exception as error:
+        return {"error": describe(error)}
+    backend = getattr(dist, "ProcessGroupNCCL", None)
+    return {
+        "version": torch.__version__,
+        "cuda": torch.version.cuda,
+        "hip": torch.version.hip,
+        "nccl_backend": backend and backend.__name__,
+    }
+
+
+def _nccl() -> dict[str, Any]:
+    try:
+        library = libraries.load()
+    except RuntimeError as error:
+        return {"error": str(error)}
+    return {
+        "version": libraries.version_text(library),
+        "file": library.path,
+        "rccl": library.rccl,
+        "devices": library.device_count(),
+        "escalation": "two-phase abort" if library.aborts_in_two_phases else "wait, then choose",
+        "wake_proxies": not library.why_proxies_cannot_wake(),
+    }
+
+
+def findings() -> dict[str, Any]:
+    names = [name for name in sorted(os.environ) if name in _SETTINGS or name.startswith(PREFIX)]
+    return {
+        "schema_version": SCHEMA_VERSION,
+        "nccl_teardown": __version__,
+        "python": platform.python_version(),
+        "simulated": _core.simulated(),
+        "torch": _torch(),  # First, so that the NCCL found next is torch's.
+        "nccl": _nccl(),
+        "environment": {name: os.environ[name] for name in names},
+    }
+
+
+def _lines(found: dict[str, Any]) -> list[tuple[str, str]]:
+    torch, nccl = found["torch"], found["nccl"]
+    lines = [("nccl-teardown", f"{found['nccl_teardown']} on Python {found['python']}")]
+    if "error" in torch:
+        lines.append(("torch", torch["error"]))
+    else:
+        lines.append(("torch", f"{torch['version']}, NCCL backend {torch['nccl_backend']}"))
+        lines.append(("ROCm", torch["hip"]) if torch["hip"] else ("CUDA", torch["cuda"] or "none"))
+    if "error" in nccl:
+        lines.append(("NCCL", nccl["error"]))
+    else:
+        lines += [
+            ("RCCL" if nccl["rccl"] else "NCCL", f"{nccl['version']} at {nccl['file']}"),
+            ("devices", f"{nccl['devices']}{' (simulated)' if found['simulated'] else ''}"),
+            ("escalation", f"non-blocking: poll, then abort; blocking: {nccl['escalation']}"),
+            ("wake_proxies", "available" if nccl["wake_proxies"] else "not available"),
+        ]
+    for name, value in found["environment"].items():
+        lines.append(("setting", f"{name}={value}: {_SETTINGS.get(name, 'an option of run')}"))
+    if not found["environment"]:
+        lines.append(("settings", "none that change teardown"))
+    return lines
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="nccl-teardown doctor", description=__doc__)
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    as_json = parser.parse_args(arguments).json
+    found = findings()
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        print("\n".join(f"{label:<14}{text}" for label, text in _lines(found)))
+    return 1 if "error" in found["nccl"] or "error" in found["torch"] else 0

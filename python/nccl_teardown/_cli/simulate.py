@@ -1,0 +1,62 @@
+"""nccl-teardown simulate: runs a command with eight simulated devices under the real NCCL."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from .. import _core
+from .._communicators import library as libraries
+
+_DEVICE = Path(_core.__file__).parent / "_simulated_device"
+_TOPOLOGY = Path(__file__).with_name("simulated_topology.xml")
+# What the simulated device models, and loopback only.
+_SETTINGS = {
+    "NCCL_SOCKET_IFNAME": "lo",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_ALGO": "Ring",
+    "NCCL_MAX_NCHANNELS": "1",
+    "NCCL_TOPO_FILE": str(_TOPOLOGY),
+}
+
+
+def environment(nccl: str | None = None) -> dict[str, str]:
+    """This process's environment, plus the simulated device. Raises RuntimeError without NCCL."""
+    if _core.simulated() and nccl is None:
+        return dict(os.environ)
+    library = Path(libraries.load().path if nccl is None else nccl).absolute()
+    if not library.is_file() or not library.name.startswith("libnccl.so"):
+        raise RuntimeError(f"{library} is not a libnccl.so.2, which the simulated device needs")
+
+    def before(name: str, *values: object) -> str:
+        return ":".join(filter(None, [*map(str, values), os.environ.get(name)]))
+
+    # By name, because LD_PRELOAD cannot hold a path with a space in it.
+    preload = before("LD_PRELOAD", "libcuda.so.1", "libnvidia-ml.so.1", library.name)
+    search = before("LD_LIBRARY_PATH", _DEVICE, library.parent)
+    return {**os.environ, **_SETTINGS, "LD_PRELOAD": preload, "LD_LIBRARY_PATH": search}
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="nccl-teardown simulate",
+        description="Experimental. Runs a command with eight simulated devices under the real "
+        "NCCL. Collectives wait for their peers but compute nothing.",
+    )
+    parser.add_argument("--nccl", metavar="PATH", help="the libnccl.so.2 (default: torch's)")
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND...")
+    options = parser.parse_args(arguments)
+    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if not command:
+        parser.error("name a command")
+    try:
+        variables = environment(options.nccl)
+        print("nccl-teardown: running on a simulated device", file=sys.stderr, flush=True)
+        os.execvpe(command[0], command, variables)
+    except RuntimeError as error:
+        parser.error(str(error))
+    except OSError as error:
+        parser.exit(127, f"{parser.prog}: cannot run {command[0]!r}: {error.strerror}\n")

@@ -1,0 +1,1 @@
+"""Raw NCCL communicators, owned by the native module."""

@@ -1,0 +1,109 @@
+"""The teardown of several communicators under one deadline."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Iterable
+
+from .. import _policy
+from .._calls import wait_for
+from .._policy import Budget, Deadline, Modes, Seconds
+from .._report import Report, log_escalations
+from .communicator import Communicator
+from .library import proxy_waker
+
+
+class PendingTeardown:
+    """A teardown in progress, from `start_teardown`. Any thread may use it."""
+
+    def __init__(
+        self,
+        communicators: list[Communicator],
+        modes: list[str],
+        budget: Budget,
+        error: BaseException | None,
+        wake_proxies: bool,
+    ) -> None:
+        self._start = time.monotonic()
+        self._deadline = Deadline.after(budget.timeout)
+        self._closings = [
+            comm._begin(mode, error, budget.grace)
+            for comm, mode in zip(communicators, modes, strict=True)
+        ]
+        libraries = {comm._library for comm in communicators} if wake_proxies else set()
+        self._wakers = [wake for wake in map(proxy_waker, libraries) if wake is not None]
+        self._report: Report | None = None
+        self._lock = threading.Lock()
+
+    def _step(self, seconds: float) -> bool:
+        until = Deadline.after(seconds)
+        if all(closing.wait(until.remaining()) for closing in self._closings):
+            return True
+        for wake in self._wakers:
+            wake()
+        return False
+
+    def done(self) -> bool:
+        """Whether `wait` would return at once."""
+        return self._step(0) or self._deadline.passed()
+
+    def wait(self) -> Report:
+        """Waits until the deadline at most. Ctrl-C interrupts the wait, not the teardown."""
+        wait_for(self._step, self._deadline)
+        with self._lock:
+            if self._report is None:
+                results = [closing.result() for closing in self._closings]
+                longest = max((result.seconds for result in results), default=0.0)
+                self._report = Report(results, seconds=min(longest, time.monotonic() - self._start))
+                log_escalations(self._report)
+            return self._report
+
+
+def start_teardown(
+    communicators: Iterable[Communicator],
+    *,
+    timeout: Seconds = 30,
+    grace: Seconds | None = None,
+    mode: Modes = "auto",
+    error: BaseException | None = None,
+    wake_proxies: bool = False,
+) -> PendingTeardown:
+    """Starts `teardown` and returns at once."""
+    budget = Budget.of(timeout, grace)
+    if not isinstance(communicators, Iterable):
+        raise TypeError(f"expected a list of communicators, not {communicators!r}")
+    given = list(communicators)
+    for comm in given:
+        if not isinstance(comm, Communicator):
+            raise TypeError(f"expected a Communicator, not {comm!r}; see Communicator.adopt")
+        comm._native.wait(0)  # Raises if it was inherited across a fork.
+    unique = list(dict.fromkeys(given))
+    modes = _policy.modes_for(unique, mode)
+    wake = _policy.flag("wake_proxies", wake_proxies)
+    return PendingTeardown(unique, modes, budget, _policy.failure(error), wake)
+
+
+def teardown(
+    communicators: Iterable[Communicator],
+    *,
+    timeout: Seconds = 30,
+    grace: Seconds | None = None,
+    mode: Modes = "auto",
+    error: BaseException | None = None,
+    wake_proxies: bool = False,
+) -> Report:
+    """Frees all of `communicators` at once, and returns within `timeout`.
+
+    Each gets `grace` to finish its work and is then aborted. `mode` is "auto", "destroy", "abort",
+    or a mapping from communicators to these; "auto" aborts at once if `error` is given. Trouble
+    goes into the report. Only wrong arguments raise, and then nothing has been touched.
+    """
+    return start_teardown(
+        communicators,
+        timeout=timeout,
+        grace=grace,
+        mode=mode,
+        error=error,
+        wake_proxies=wake_proxies,
+    ).wait()

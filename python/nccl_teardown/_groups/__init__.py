@@ -1,0 +1,1 @@
+"""torch process groups, torn down through torch's own methods."""

@@ -1,0 +1,60 @@
+"""Releases a Gloo group. Its abort() and shutdown() do nothing, and its destructor waits for every
+queued operation, which for a stuck one takes the group's whole timeout."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from datetime import timedelta
+
+from .._calls import poll
+from .._errors import describe
+from .._policy import LONGEST, Cause, Deadline
+from .._report import Reason
+from . import torch_internals as internals
+from .torch_internals import Backend
+
+_UNUSED_TAG = 0x7E4D0000
+
+
+def free(
+    backend: Backend, cause: Cause | None, grace_end: Deadline, unless: Callable[[], Cause | None]
+) -> Cause | None:
+    """Returns why it was aborted, or None if its work finished. Can block for ever.
+
+    Gloo cannot be asked what is pending, but its barrier ends only after all earlier work has.
+    Before the verdict a barrier could release a peer that waits in one of its own.
+    """
+    import torch.distributed as dist
+
+    if cause is None:
+        barrier = backend.barrier(dist.BarrierOptions())
+        poll(lambda: barrier.is_completed() or unless(), grace_end)
+        cause = unless() or Cause(Reason.GRACE_EXPIRED, "its work did not finish")
+        if barrier.is_completed():
+            try:
+                barrier.wait()
+            except RuntimeError as error:
+                cause = Cause(Reason.PEER_ABORTED, describe(error))
+            else:
+                backend.shutdown()
+                return None
+
+    _close_connections(backend)
+    poll(backend.barrier(dist.BarrierOptions()).is_completed, Deadline.after(LONGEST))
+    return cause
+
+
+def _close_connections(backend: Backend) -> None:
+    """A receive that times out makes Gloo fail every connection of its context."""
+    import torch
+
+    peers = [rank for rank in range(backend.size()) if rank != backend.rank()]
+    for context in range(internals.gloo_context_count(backend)):
+        for peer in peers:
+            try:
+                buffer = torch.empty(1, device="cpu")
+                backend.recv([buffer], peer, _UNUSED_TAG + context).wait(timedelta(milliseconds=1))
+            except RuntimeError as error:
+                # A connection that was closed already raises at once, and fails no others.
+                if "Timed out" in str(error):
+                    break

@@ -1,0 +1,1 @@
+"""The end of the process: errors, saves, peers and the exit code."""

@@ -1,0 +1,185 @@
+"""Work that must end before the world is torn down: hooks, and saves in flight."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import functools
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+from .. import _exit, _policy
+from .._calls import Call, poll
+from .._errors import describe
+from .._groups import devices
+from .._policy import Deadline, Seconds
+from .._report import HookResult, Report, log, lost_saves
+
+T = TypeVar("T")
+
+SAVE_TIMEOUT = 600.0
+
+_lock = threading.RLock()  # A signal handler may call in.
+_queue: list[Hook] = []
+_overran: list[Hook] = []
+_inside = threading.local()
+_watching_pid: int | None = None
+
+
+class Hook:
+    """One entry in the queue. It stays there while it runs, so a second teardown waits for it."""
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[[], object],
+        *,
+        timeout: float,
+        always: bool,
+        is_save: bool = False,
+    ) -> None:
+        self._name, self._function, self._timeout = name, function, timeout
+        self._always, self._is_save = always, is_save
+        self._call: Call[object] | None = None
+        self._began = 0.0
+        _watch_exit()
+        with _lock:
+            _queue.append(self)
+
+    def remove(self) -> None:
+        """Takes it out of the queue. Harmless if it has run or been removed."""
+        with _lock, contextlib.suppress(ValueError):
+            _queue.remove(self)
+
+    def _run(self, success: bool, cut_off: Callable[[], bool]) -> HookResult:
+        with _lock:
+            if self._call is None:
+                if not (success or self._always):
+                    return HookResult(self._name, "skipped", 0.0)
+                self._began = time.monotonic()
+                self._call = Call(functools.partial(_call, self._function, devices.current()))
+        self._call.wait(Deadline.after(min(0.05, self._timeout) or 0.01))
+        ended = self._call.wait(Deadline(self._began + self._timeout), cut_off)
+        seconds = time.monotonic() - self._began
+        if not ended:
+            _overran.append(self)
+            return HookResult(self._name, "overran", seconds, f"still running after {seconds:.1f} s")
+        if self._call.error is not None:
+            return HookResult(self._name, "failed", seconds, describe(self._call.error))
+        return HookResult(self._name, "finished", seconds)
+
+
+def _call(function: Callable[[], object], device: int | None) -> None:
+    _inside.hook = True
+    devices.bind(device)
+    function()
+
+
+def run(
+    *, success: bool, cut_off: Callable[[], bool] = lambda: False, only_saves: bool = False
+) -> list[HookResult]:
+    """Runs the queue, first in, first out. Each entry has its own timeout."""
+    results: list[HookResult] = []
+    while not getattr(_inside, "hook", False):
+        with _lock:
+            hook = next((hook for hook in _queue if hook._is_save or not only_saves), None)
+        if hook is None:
+            break
+        results.append(hook._run(success, cut_off))
+        hook.remove()
+        if lost_saves(results[-1:]):
+            log(logging.ERROR, None, str(results[-1]))
+    return results
+
+
+def finish_saves(*, success: bool = True) -> None:
+    """For callers that cannot raise: a save that is lost fails the exit code instead."""
+    _exit.fail_on_lost_saves(Report(hooks=run(success=success, only_saves=True)))
+
+
+def _watch_exit() -> None:
+    global _watching_pid
+    if _watching_pid != os.getpid():
+        _watching_pid = os.getpid()
+        _queue.clear()  # A fork's child must not run its parent's hooks.
+        _overran.clear()
+        _exit.watch()
+        _exit.before_threads_join(_main_thread_ended)
+        os.register_at_fork(after_in_child=_queue.clear)
+
+
+def _main_thread_ended() -> None:
+    finish_saves(success=_exit.uncaught() is None)
+    if any(hook._call is not None and not hook._call.done() for hook in _overran):
+        _exit.arm(_exit.FINALIZE_LIMIT, 1)  # Python is about to wait for that save's thread.
+
+
+def before_teardown(
+    function: Callable[[], object],
+    *,
+    when: Literal["success", "always"] = "success",
+    timeout: Seconds = SAVE_TIMEOUT,
+) -> Hook:
+    """Calls `function()` once, before the world is torn down. Returns a handle with `remove()`.
+
+    It runs on a thread of its own, on the caller's GPU, and is abandoned after `timeout`. With
+    `when="always"` it runs after a failure too, and must then not need any peer.
+    """
+    if not callable(function):
+        raise TypeError(f"before_teardown needs a function, not {function!r}")
+    always = _policy.choice("when", when, ("success", "always")) == "always"
+    name = getattr(function, "__qualname__", type(function).__name__)
+    return Hook(name, function, timeout=_policy.seconds("timeout", timeout), always=always)
+
+
+def track(future: T, *, timeout: Seconds = SAVE_TIMEOUT) -> T:
+    """Makes the world's teardown wait for a save or upload in flight. Returns `future`.
+
+    It takes a concurrent.futures or torch future, or whatever dcp.async_save returned. `timeout`
+    starts when the teardown begins to wait.
+    """
+    limit = _policy.seconds("timeout", timeout)
+    inner: Any = getattr(future, "upload_completion", future)
+    outcome = getattr(inner, "result", None) or getattr(inner, "wait", None)
+    if not (callable(getattr(inner, "done", None)) and callable(outcome)):
+        raise TypeError(f"track needs a future with done() and result(), not {future!r}")
+    if (earlier := getattr(inner, "_nccl_teardown_hook", None)) is not None:
+        earlier.remove()  # The latest timeout holds.
+    _track(inner, outcome, type(future).__name__, limit)
+    return future
+
+
+def _track(future: Any, outcome: Callable[[], object], name: str, timeout: float) -> Hook:
+    def wait() -> None:
+        poll(future.done, Deadline.after(_policy.LONGEST))
+        outcome()
+
+    def forget_if_saved(done: concurrent.futures.Future[Any]) -> None:
+        if not done.cancelled() and concurrent.futures.Future.exception(done) is None:
+            if hook._call is None:
+                hook.remove()  # Otherwise a long job would hold every checkpoint's result.
+
+    hook = Hook(name, wait, timeout=timeout, always=True, is_save=True)
+    if isinstance(future, concurrent.futures.Future):
+        future._nccl_teardown_hook = hook  # type: ignore[attr-defined]
+        future.add_done_callback(forget_if_saved)
+    return hook
+
+
+def track_unasked(future: concurrent.futures.Future[Any]) -> None:
+    """Tracks a save that the program started. A failure that it has looked at is its own affair."""
+    hook = _track(future, future.result, "dcp.async_save", SAVE_TIMEOUT)
+
+    def seen(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        finally:
+            if future.done():
+                hook.remove()
+
+    for name in ("result", "exception"):
+        setattr(future, name, functools.partial(seen, getattr(future, name)))

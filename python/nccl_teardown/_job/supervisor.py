@@ -1,0 +1,207 @@
+"""Attaches to torch: enrols each new world, and stands in for torch's own destroy calls."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import dataclasses
+import os
+import threading
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any, Protocol
+
+from .. import _exit
+from .._errors import PeerFailedError
+from .._groups import running
+from .._groups import session as sessions
+from .._groups import torch_internals as internals
+from .._groups.request import Request
+from .._patching import Function, Patches
+from .._policy import Budget, Cause, Seconds
+from .._report import Report
+from . import hooks, world
+from .monitor import Monitor
+from .options import Options
+
+
+class Supervised(Protocol):
+    """What the supervisor needs from the outermost guard."""
+
+    options: Options
+
+    def world_began(self) -> None: ...
+    def peer_failed(self, error: PeerFailedError) -> None: ...
+    def record(self, report: Report) -> None: ...
+    def interruption(self) -> Cause | None: ...
+
+
+class Supervisor:
+    """One for the process. It is attached while install() holds or a guard is open."""
+
+    def __init__(self) -> None:
+        self.job: Supervised | None = None
+        self.installed: Options | None = None
+        # Outlives its world, since a failure may have to be told after the teardown.
+        self.monitor: Monitor | None = None
+        self._patches: Patches | None = None
+        self._collecting = threading.local()
+        self._registered = False
+
+    @property
+    def options(self) -> Options | None:
+        return self.job.options if self.job is not None else self.installed
+
+    def attach(self) -> None:
+        """Brings the patches and the monitor into line with `job` and `installed`."""
+        if self.options is None:
+            self._drop_monitor()
+            if self._patches is not None:
+                self._patches.undo()
+                self._patches = None
+            return
+        if not self._registered:
+            self._registered = True
+            _exit.watch()
+            atexit.register(self._drop_idle_monitor)
+            os.register_at_fork(after_in_child=self._forked)
+        self.patch()
+        self._world_changed()
+
+    def patch(self) -> None:
+        """The patches alone, which do nothing while there are no options."""
+        if self._patches is not None:
+            return
+        patches = Patches()
+
+        def patch_c10d(c10d: ModuleType) -> None:
+            patches.wrap(c10d, "destroy_process_group", self._destroy)
+            internals.watch_world(patches, self._world_changed)
+
+        try:
+            patches.when_imported(internals.C10D, patch_c10d)
+            internals.watch_async_saves(patches, self._save_started)
+        except BaseException:
+            patches.undo()
+            self.job = self.installed = None
+            raise
+        self._patches = patches
+
+    def _forked(self) -> None:
+        self.job = self.monitor = None
+
+    def _drop_monitor(self) -> None:
+        if self.monitor is not None:
+            self.monitor.close()
+            self.monitor = None
+
+    def _drop_idle_monitor(self) -> None:
+        if self.job is None:
+            self._drop_monitor()
+
+    def _save_started(self, future: Any) -> None:
+        if self.options is not None:
+            hooks.track_unasked(future)
+
+    def _world_changed(self) -> None:
+        options = self.options
+        if options is None or sessions.world_is_inherited():
+            return
+        session = sessions.current()
+        if internals.world() is None:
+            if self.monitor is not None:
+                self.monitor.stop()
+            return
+        if self.monitor is None or self.monitor.session is not session:
+            self._drop_monitor()
+            if session is not None:
+                session.client.open()
+                self.monitor = Monitor(session, 2 * options.teardown_timeout, self._peer_failed)
+        if self.job is not None:
+            self.job.world_began()
+
+    def _peer_failed(self, error: PeerFailedError) -> None:
+        if self.job is not None:
+            self.job.peer_failed(error)
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[list[Any]]:
+        """Lists the subgroups that this thread asks torch to destroy, instead of destroying them."""
+        self._collecting.groups = groups = list[Any]()
+        try:
+            yield groups
+        finally:
+            self._collecting.groups = None
+
+    def request(self, groups: Any, error: BaseException | None = None) -> Request:
+        options = self.options or Options()
+        # A call from another thread is a restart or a watchdog, and neither wants to wait.
+        patient = threading.current_thread() is threading.main_thread()
+        return Request.checked(
+            groups,
+            timeout=options.teardown_timeout,
+            error=error,
+            peer_timeout=options.peer_timeout if patient else None,
+            wake_proxies=options.wake_proxies,
+        )
+
+    def tear_down(self, groups: Any, *, within: float | None = None) -> None:
+        """What a patched destroy does. Raises if the program must not go on with what it has."""
+        job = self.job
+        request = self.request(groups)
+        if within is not None and within < request.budget.timeout:
+            request = dataclasses.replace(request, budget=Budget.of(within))
+        ending = world.end(request, job.interruption) if job else world.end(request)
+        if job is not None:
+            job.record(ending.report)
+        if request.peer_timeout is not None and not world.handling_failure():
+            self._raise_peer_failure(ending)
+        if job is None and internals.world() is None:
+            self._drop_monitor()
+
+    def _raise_peer_failure(self, ending: running.Ending) -> None:
+        if self.monitor is None:
+            return
+        if self.job is not None and (failure := self.monitor.peer_failure()):
+            raise failure
+        session = self.monitor.session
+        vote = session.verdict
+        if ending.discarded_work and vote and vote.is_failure and vote.rank != session.rank:
+            raise PeerFailedError(vote.rank, vote.text)
+
+    def _destroy(self, original: Function, group: Any = None) -> Any:
+        if sessions.world_is_inherited():
+            return None
+        doomed = internals.world() if group is None else group
+        if self.options is None or not any(doomed is live for live in internals.groups()):
+            return original(group)  # Raises torch's own error, if this is one.
+        collected = getattr(self._collecting, "groups", None)
+        if collected is not None and doomed is not internals.world():
+            collected.append(doomed)
+            return None
+        del doomed
+        self.tear_down(group)
+        return None
+
+
+supervisor = Supervisor()
+
+
+def install(
+    *, teardown_timeout: Seconds = 30, peer_timeout: Seconds = 600, wake_proxies: bool = False
+) -> None:
+    """Makes `torch.distributed.destroy_process_group` the bounded one, whoever calls it.
+
+    It still returns None, and raises AssertionError and ValueError where torch does. Saves from
+    `dcp.async_save` are tracked. A second call only changes the options.
+    """
+    supervisor.installed = Options.checked(
+        teardown_timeout=teardown_timeout, peer_timeout=peer_timeout, wake_proxies=wake_proxies
+    )
+    supervisor.attach()
+
+
+def uninstall() -> None:
+    """Gives torch its own functions back. Harmless if nothing is installed."""
+    supervisor.installed = None
+    supervisor.attach()

@@ -1,0 +1,214 @@
+"""What a teardown did, as values, as text and as JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from . import _core
+from ._errors import NcclResult, TeardownError
+
+SCHEMA_VERSION = 1
+
+logger = logging.getLogger("nccl_teardown")
+
+
+def log(level: int, rank: int | None, text: str) -> None:
+    # The text names its source, because logging's default handler prints nothing else.
+    logger.log(level, "nccl-teardown%s: %s", "" if rank is None else f" [rank {rank}]", text)
+
+
+class TextEnum(str, enum.Enum):
+    """enum.StrEnum, which Python 3.10 lacks."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class Outcome(TextEnum):
+    DESTROYED = "destroyed"
+    ABORTED = "aborted"
+    ABANDONED = "abandoned"
+    FAILED = "failed"
+
+
+class Reason(TextEnum):
+    """Why the outcome came about. docs/outcomes.md explains each."""
+
+    REQUESTED = "requested"
+    ERROR = "error"
+    NCCL_ERROR = "nccl_error"
+    GRACE_EXPIRED = "grace_expired"
+    PEER_FAILED = "peer_failed"
+    PEER_ABORTED = "peer_aborted"
+    PEER_MISSING = "peer_missing"
+    STORE_LOST = "store_lost"
+    INTERRUPTED = "interrupted"
+    DEADLINE = "deadline"
+    CALL_FAILED = "call_failed"
+    PROCESS_EXIT = "process_exit"
+
+
+@dataclass(frozen=True)
+class Result:
+    """What happened to one communicator or process group."""
+
+    name: str
+    requested: str
+    outcome: Outcome
+    reason: Reason
+    seconds: float
+    detail: str = ""
+    nccl_error: NcclResult | None = None
+
+    @property
+    def released(self) -> bool:
+        """Whether it was freed."""
+        return self.outcome in (Outcome.DESTROYED, Outcome.ABORTED)
+
+    @property
+    def clean(self) -> bool:
+        """Whether it was freed in the way that the caller asked for."""
+        return self.released and self.reason is Reason.REQUESTED
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.outcome} in {self.seconds:.2f} s{_why(self)}"
+
+
+@dataclass(frozen=True)
+class HookResult:
+    """What happened to one `before_teardown` hook or tracked future."""
+
+    name: str
+    status: Literal["finished", "failed", "overran", "skipped"]
+    seconds: float
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.status}" + (f" ({self.detail})" if self.detail else "")
+
+
+@dataclass
+class Report:
+    """What one teardown call did. `phases` splits `seconds` for process groups."""
+
+    results: list[Result] = field(default_factory=list)
+    hooks: list[HookResult] = field(default_factory=list)
+    seconds: float = 0.0
+    phases: dict[str, float] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    rank: int | None = None
+    simulated: bool = field(default_factory=_core.simulated)
+    # Whether the program has been told through an exception. Until then a lost save fails the exit.
+    _raised: bool = field(default=False, init=False, repr=False, compare=False)
+
+    @property
+    def released(self) -> bool:
+        """Whether nothing leaked."""
+        return all(result.released for result in self.results)
+
+    @property
+    def clean(self) -> bool:
+        """Released, with no abort that the caller did not ask for, and every hook finished."""
+        finished = all(hook.status == "finished" for hook in self.hooks)
+        return finished and all(result.clean for result in self.results)
+
+    @property
+    def restartable(self) -> bool:
+        """Whether this process may initialize again: nothing leaked, and no hook is still going."""
+        return self.released and all(hook.status != "overran" for hook in self.hooks)
+
+    def raise_for_status(self) -> None:
+        """Raises TeardownError unless the report is clean."""
+        if not self.clean:
+            self._raised = True
+            raise TeardownError(str(self))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON values, with a `schema_version`."""
+        return {
+            "schema_version": SCHEMA_VERSION,
+            "rank": self.rank,
+            "simulated": self.simulated,
+            "released": self.released,
+            "clean": self.clean,
+            "restartable": self.restartable,
+            "seconds": self.seconds,
+            "phases": dict(self.phases),
+            "notes": list(self.notes),
+            "results": [_result_to_dict(result) for result in self.results],
+            "hooks": [dataclasses.asdict(hook) for hook in self.hooks],
+        }
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Report:
+        """Reads what `to_dict` wrote. Raises ValueError for anything else."""
+        try:
+            if data["schema_version"] != SCHEMA_VERSION:
+                raise ValueError(f"unknown report schema_version {data['schema_version']!r}")
+            return cls(
+                results=[_result_from_dict(result) for result in data["results"]],
+                hooks=[HookResult(**hook) for hook in data["hooks"]],
+                seconds=data["seconds"],
+                phases=dict(data["phases"]),
+                notes=list(data["notes"]),
+                rank=data["rank"],
+                simulated=data["simulated"],
+            )
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"not a teardown report: {error!r}") from error
+
+    def __str__(self) -> str:
+        counts = Counter(result.outcome for result in self.results)
+        summary = ", ".join(f"{n} {outcome}" for outcome, n in counts.items()) or "nothing to do"
+        label = " (simulated)" if self.simulated else ""
+        hooks = [str(hook) for hook in self.hooks if hook.status != "finished"]
+        lines = [*(text for _, text in _troubles(self)), *hooks, *self.notes]
+        return "\n  ".join([f"teardown{label}: {summary} in {self.seconds:.2f} s", *lines])
+
+
+def lost_saves(hooks: list[HookResult]) -> list[HookResult]:
+    return [hook for hook in hooks if hook.status in ("failed", "overran")]
+
+
+def log_escalations(report: Report) -> None:
+    for outcome, text in _troubles(report):
+        log(logging.WARNING if outcome is Outcome.ABORTED else logging.ERROR, report.rank, text)
+    for note in report.notes:
+        log(logging.WARNING, report.rank, note)
+
+
+def _why(result: Result) -> str:
+    if result.clean and not result.detail:
+        return ""
+    return f" ({result.reason}: {result.detail})" if result.detail else f" ({result.reason})"
+
+
+def _troubles(report: Report) -> list[tuple[Outcome, str]]:
+    """One line for all the results that share a cause."""
+    alike: dict[tuple[Outcome, str], list[str]] = defaultdict(list)
+    for result in report.results:
+        if not result.clean:
+            alike[result.outcome, _why(result)].append(result.name)
+    lines = []
+    for (outcome, why), names in alike.items():
+        more = f" and {len(names) - 6} more" if len(names) > 6 else ""
+        lines.append((outcome, f"{outcome} {', '.join(map(repr, names[:6]))}{more}{why}"))
+    return lines
+
+
+def _result_to_dict(result: Result) -> dict[str, Any]:
+    code = None if result.nccl_error is None else int(result.nccl_error)
+    plain = {"outcome": result.outcome.value, "reason": result.reason.value, "nccl_error": code}
+    return vars(result) | plain
+
+
+def _result_from_dict(data: dict[str, Any]) -> Result:
+    code = None if data["nccl_error"] is None else NcclResult(data["nccl_error"])
+    typed = {"outcome": Outcome(data["outcome"]), "reason": Reason(data["reason"])}
+    return Result(**(data | typed | {"nccl_error": code}))

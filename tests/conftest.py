@@ -1,0 +1,66 @@
+import pytest
+from support.launcher import Launcher, Zygote, child_environment
+
+TORCH_MODULES = ("torch", "torch.distributed")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--nccl", help="the libnccl.so.2 for the tests that need no torch")
+    parser.addoption("--schedules", type=int, default=600, help="schedules on the fake NCCL")
+    parser.addoption("--faults", type=int, default=12, help="fault runs on the real NCCL")
+    parser.addoption("--first-seed", type=int, default=0, help="where both campaigns start")
+
+
+def pytest_report_header():
+    return "evidence: real NCCL on the simulated device, and a fake NCCL; a GPU only with -m gpu"
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `nccl_backend` runs on each NCCL backend that this torch has."""
+    if "nccl_backend" in metafunc.fixturenames:
+        import torch.distributed as dist
+
+        newer = getattr(dist, "ProcessGroupNCCL2", dist.ProcessGroupNCCL)
+        metafunc.parametrize("nccl_backend", ["nccl"] if newer is dist.ProcessGroupNCCL else ["nccl", "nccl2"])
+
+
+@pytest.fixture(scope="session")
+def zygotes(request):
+    started = {}
+
+    def get(*modules, simulated=True):
+        if (modules, simulated) not in started:
+            nccl = None if modules else request.config.getoption("nccl")
+            variables = child_environment(simulated=simulated, nccl=nccl)
+            started[modules, simulated] = Zygote(variables, *modules)
+        return started[modules, simulated]
+
+    yield get
+    for zygote in started.values():
+        zygote.close()
+
+
+@pytest.fixture
+def launcher_with(zygotes, tmp_path):
+    """Makes a launcher whose ranks start with the given modules imported."""
+    made = []
+
+    def make(*modules, simulated=True):
+        made.append(Launcher(zygotes(*modules, simulated=simulated), tmp_path))
+        return made[-1]
+
+    yield make
+    for launcher in made:
+        launcher.close()
+
+
+@pytest.fixture
+def raw_ranks(launcher_with):
+    """Ranks on the simulated device that have not imported torch."""
+    return launcher_with()
+
+
+@pytest.fixture
+def ranks(launcher_with):
+    """Ranks on the simulated device, with torch."""
+    return launcher_with(*TORCH_MODULES)

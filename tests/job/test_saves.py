@@ -1,0 +1,147 @@
+"""Hooks and saves: never exit 0 with a lost one. Real ranks on the simulated device."""
+
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from support import rank
+
+import nccl_teardown as nt
+
+
+def save(how, fault):
+    import contextlib
+
+    from torch.distributed.checkpoint import FileSystemWriter, async_save
+
+    class Slow(FileSystemWriter):
+        def write_data(self, plan, planner):
+            time.sleep(2)
+            if fault == "disk":
+                raise OSError("disk full")
+            return super().write_data(plan, planner)
+
+    if how == "install":
+        nt.install()
+    with nt.guard() if how == "guard" else contextlib.nullcontext():
+        rank.init("cpu:gloo,cuda:nccl")
+        state = {f"shard{rank.index}": torch.full((4,), rank.index + 1.0)}
+        future = async_save(state, storage_writer=Slow("checkpoint"))
+        if fault == "raise" and rank.index == 1:
+            raise RuntimeError("boom")
+        if how == "track":
+            assert nt.track(future) is future
+            nt.destroy_process_group()
+        elif how != "guard":
+            dist.destroy_process_group()
+
+
+def is_whole(folder):
+    state = {"shard0": torch.zeros(4), "shard1": torch.zeros(4)}
+    if not (folder / "checkpoint" / ".metadata").exists():
+        return False
+    with pytest.warns(UserWarning):  # That no process group is initialized.
+        dcp.load(state, checkpoint_id=folder / "checkpoint")
+    return [state["shard0"][0], state["shard1"][0]] == [1, 2]
+
+
+@pytest.fixture
+def savers(launcher_with):
+    return launcher_with("torch", "torch.distributed.checkpoint")
+
+
+def test_stock_torch_loses_an_async_save_and_exits_0(savers):
+    assert not is_whole(savers(save, how="stock", fault=None).succeed().folder)
+
+
+@pytest.mark.parametrize("how", ["guard", "runner", "install", "track"])
+@pytest.mark.parametrize("fault", [None, "disk"])
+def test_an_async_save_is_whole_or_the_exit_is_not_0(savers, how, fault):
+    job = savers(save, runner=[] if how == "runner" else None, how=how, fault=fault).wait()
+    assert job.codes == ([1, 1] if fault else [0, 0]), job
+    assert is_whole(job.folder) == (fault is None)
+
+
+def test_an_async_save_finishes_although_a_rank_then_fails(savers):
+    job = savers(save, runner=[], how="runner", fault="raise").wait()
+    assert job.codes == [1, 1] and is_whole(job.folder), job
+
+
+def test_a_failed_save_that_the_program_has_seen_is_its_own_affair(savers):
+    def main():
+        from torch.distributed.checkpoint import async_save
+
+        rank.init("gloo")
+        assert async_save({"x": torch.ones(1)}, checkpoint_id="/proc/nowhere").exception()
+
+    savers(main, size=1, runner=[]).succeed()
+
+
+def test_a_hook_that_fails_or_overruns_makes_a_successful_block_raise(raw_ranks):
+    def main():
+        import concurrent.futures
+
+        import pytest
+
+        ran, release = [], threading.Event()
+        with pytest.raises(nt.TeardownError, match="ZeroDivisionError"), nt.guard() as job:
+            nt.before_teardown(lambda: 1 / 0)
+            nt.before_teardown(release.wait, timeout=0.2)
+            nt.track(failed := concurrent.futures.Future())
+            failed.set_exception(OSError("upload"))
+            nt.before_teardown(lambda: nt.before_teardown(lambda: ran.append(1)))
+        statuses = [hook.status for hook in job.report.hooks]
+        assert statuses == ["failed", "overran", "failed", "finished", "finished"] and ran == [1]
+        assert not job.report.clean and not job.report.restartable
+        with nt.guard() as job:
+            pass
+        assert job.report.hooks == []
+
+    raw_ranks(main, size=1).succeed()  # The program was told, so the exit code is its own.
+
+
+@pytest.mark.parametrize("runner", [None, ["--exit-timeout=2"]], ids=["plain", "runner"])
+@pytest.mark.parametrize("guarded", [False, True], ids=["unguarded", "guarded"])
+def test_an_unfinished_save_exits_non_zero_and_in_time(raw_ranks, runner, guarded):
+    def main(guarded):
+        import concurrent.futures
+        import contextlib
+
+        with nt.guard() if guarded else contextlib.nullcontext():
+            nt.track(concurrent.futures.ThreadPoolExecutor().submit(rank.idle), timeout=0.3)
+
+    job = raw_ranks(main, size=1, runner=runner, guarded=guarded).wait()
+    assert job.codes == [1] and "overran" in job[0].err, job
+
+
+def test_a_long_job_does_not_hold_its_finished_saves():
+    import concurrent.futures
+    import gc
+    import weakref
+
+    future = nt.track(concurrent.futures.Future())
+    watched = weakref.ref(future)
+    future.set_result("checkpoint")
+    del future
+    gc.collect()
+    assert watched() is None
+
+
+@pytest.mark.parametrize(
+    ("call", "kind", "text"),
+    [
+        (lambda: nt.before_teardown("flush"), TypeError, "function"),
+        (lambda: nt.before_teardown(print, when="never"), ValueError, "when"),
+        (lambda: nt.before_teardown(print, timeout=-1), ValueError, "timeout"),
+        (lambda: nt.track(print), TypeError, "future"),
+        (lambda: nt.guard(on_peer_failure="ignore"), ValueError, "on_peer_failure"),
+        (lambda: nt.guard(preempt_timeout="25"), TypeError, "preempt_timeout"),
+        (lambda: nt.install(peer_timeout=float("nan")), ValueError, "peer_timeout"),
+    ],
+)
+def test_bad_input_is_named(call, kind, text):
+    with pytest.raises(kind, match=text):
+        call()

@@ -1,0 +1,115 @@
+"""SIGTERM, with real ranks on the simulated device."""
+
+import os
+import signal
+import sys
+import time
+
+import pytest
+from support import rank
+
+import nccl_teardown as nt
+
+guard_and_runner = pytest.mark.parametrize(
+    "runner", [None, ["--preempt-timeout=6"]], ids=["guard", "runner"]
+)
+
+
+def terminate(job, note):
+    job.wait_for_note(note)
+    time.sleep(0.3)
+    os.kill(job[0].pid, signal.SIGTERM)
+    sent = time.time()
+    job.wait(ranks=[0])
+    return job[0].ended_at - sent
+
+
+@guard_and_runner
+@pytest.mark.parametrize(("handler", "code"), [(None, 143), ("returns", 143), ("exits", 9)])
+def test_it_works_while_the_main_thread_is_blocked_in_a_collective(ranks, runner, handler, code):
+    def main(handler):
+        def theirs(number, frame):
+            rank.note(handled=number)
+            if handler == "exits":
+                sys.exit(9)
+
+        with nt.guard(preempt_timeout=6):
+            if handler:
+                assert signal.signal(signal.SIGTERM, theirs) is signal.SIG_DFL
+                assert signal.getsignal(signal.SIGTERM) is theirs
+            rank.init("nccl")
+            nt.before_teardown(lambda: rank.note(flushed=True), when="always")
+            rank.block() if rank.index == 0 else rank.idle()
+
+    job = ranks(main, runner=runner, handler=handler)
+    assert terminate(job, "blocked") < 7
+    assert job[0].code == code and job[0].notes["flushed"] and "went_on" not in job[0].notes, job
+    assert job[0].notes.get("handled") == (handler and signal.SIGTERM)
+    assert job.until(lambda: "rank 0 failed: it got SIGTERM" in job[1].err, 5), job
+
+
+def test_it_works_while_native_code_holds_the_gil(raw_ranks):
+    def main():
+        import ctypes
+
+        with nt.guard(preempt_timeout=1):
+            libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
+            libc.pthread_mutex_lock(mutex)
+            rank.note(blocked=True)
+            libc.pthread_mutex_lock(mutex)
+
+    job = raw_ranks(main, size=1)
+    assert terminate(job, "blocked") < 5 and job.codes == [143]
+
+
+@guard_and_runner
+def test_a_handler_that_asks_for_a_last_step_gets_it(ranks, runner):
+    def main():
+        asked = []
+        signal.signal(signal.SIGTERM, lambda *_: asked.append(1))
+        with nt.guard(preempt_timeout=6):
+            rank.init("nccl")
+            nt.before_teardown(lambda: rank.note(saved=len(asked)))
+            rank.note(training=True)
+            rank.until(lambda: asked or rank.index)
+
+    job = ranks(main, runner=runner)
+    terminate(job, "training")
+    assert job.succeed()[0].notes["saved"] == 1 and job[0].err == ""
+
+
+@guard_and_runner
+def test_it_ends_the_wait_for_a_late_peer(ranks, runner):
+    def main():
+        with nt.guard(preempt_timeout=6):
+            rank.init("nccl")
+            rank.note(waiting=True) if rank.index == 0 else rank.idle()
+
+    job = ranks(main, runner=runner)
+    assert terminate(job, "waiting") < 7 and job[0].code == 143, job
+
+
+@guard_and_runner
+def test_a_save_that_does_not_fit_is_cut_off_and_named(raw_ranks, runner):
+    def main():
+        with nt.guard(preempt_timeout=6):
+            nt.before_teardown(rank.idle, when="always")
+            rank.note(training=True)
+            rank.idle()
+
+    job = raw_ranks(main, size=1, runner=runner)
+    assert terminate(job, "training") < 7 and job.codes == [143]
+    assert "idle: overran" in job[0].err
+
+
+@pytest.mark.parametrize(("runner", "code"), [(None, 0), (["--preempt-timeout=1"], 143)])
+def test_only_the_runner_ends_a_program_whose_handler_chose_to_go_on(raw_ranks, runner, code):
+    def main():
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        with nt.guard(preempt_timeout=1):
+            rank.note(training=True)
+            time.sleep(4)
+
+    job = raw_ranks(main, size=1, runner=runner)
+    terminate(job, "training")
+    assert job.codes == [code], job

@@ -1,0 +1,1 @@
+"""What the tests share: child processes with hard limits, and what runs inside them."""

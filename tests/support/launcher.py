@@ -1,0 +1,205 @@
+"""Runs a function, or a script, as the ranks of a job on loopback."""
+
+import contextlib
+import inspect
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from nccl_teardown._cli import launch, simulate
+
+TESTS = Path(__file__).parents[1]
+ROOT = TESTS.parent
+# A rank's function may use these names, and its own parameters, but nothing else of its module.
+PREAMBLE = "import os, signal, sys, threading, time\nimport nccl_teardown as nt\nfrom support import rank\n"
+TORCH_PREAMBLE = "import torch\nimport torch.distributed as dist\n"
+
+
+def child_environment(*, simulated=True, nccl=None):
+    variables = simulate.environment(nccl) if simulated else dict(os.environ)
+    return variables | {"PYTHONPATH": str(TESTS), "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+
+
+def run(*command, simulated=False, limit=120, env=None, cwd=None):
+    """Runs a command, and kills it and whatever it started at the limit."""
+    variables = child_environment(simulated=simulated) | (env or {})
+    with subprocess.Popen(
+        list(map(str, command)),
+        env=variables,
+        cwd=cwd,
+        text=True,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+    ) as process:
+        try:
+            out, err = process.communicate(timeout=limit)
+        except subprocess.TimeoutExpired:
+            process.terminate()  # torchrun passes this on to its workers.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(35)
+            raise
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    return subprocess.CompletedProcess(command, process.returncode, out, err)
+
+
+def torchrun(*arguments, **options):
+    port = f"--master-port={launch.free_port()}"
+    torch_run = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", port]
+    return run(*torch_run, "--nproc-per-node=2", *arguments, simulated=True, **options)
+
+
+@dataclass
+class Rank:
+    folder: Path
+    index: int
+    pid: int
+    code: int | None = None
+    ended_at: float | None = None
+
+    def _read(self, kind):
+        path = self.folder / f"{self.index}.{kind}"
+        return path.read_text(errors="replace") if path.exists() else ""
+
+    @property
+    def out(self):
+        return self._read("out")
+
+    @property
+    def err(self):
+        return self._read("err")
+
+    @property
+    def notes(self):
+        """Everything that the rank gave to `rank.note`."""
+        lines = self._read("notes").splitlines()
+        return {key: value for line in lines for key, value in json.loads(line).items()}
+
+    def __repr__(self):
+        return f"\n--- rank {self.index}: code {self.code}, {self.notes}\n{self.out}{self.err[-5000:]}"
+
+
+class Zygote:
+    def __init__(self, variables, *modules):
+        self.with_torch = "torch" in modules
+        self._process = subprocess.Popen(
+            [sys.executable, TESTS / "support" / "zygote.py", *modules],
+            env=variables,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+        )
+        self._started = []
+        self._ranks = {}
+
+    def pump(self, seconds):
+        while select.select([self._process.stdout], [], [], seconds)[0]:
+            message = json.loads(self._process.stdout.readline())
+            if "started" in message:
+                folder, index = self._starting
+                self._started.append(Rank(folder, index, message["started"]))
+                self._ranks[message["started"]] = self._started[-1]
+            else:
+                rank = self._ranks.pop(message["ended"])
+                rank.code, rank.ended_at = message["code"], time.time()
+            seconds = 0
+
+    def spawn(self, folder, index, **request):
+        self._starting = (folder, index)
+        files = {"stdout": str(folder / f"{index}.out"), "stderr": str(folder / f"{index}.err")}
+        self._process.stdin.write(json.dumps(request | files | {"folder": str(folder)}).encode() + b"\n")
+        deadline = time.monotonic() + 180
+        while not self._started:
+            assert time.monotonic() < deadline, "the zygote does not answer"
+            self.pump(0.1)
+        return self._started.pop()
+
+    def close(self):
+        self._process.stdin.close()
+        self._process.wait(30)
+        self._process.stdout.close()
+
+
+class Job(list):
+    """The ranks, in order."""
+
+    def __init__(self, zygote, folder):
+        self._zygote, self.folder = zygote, folder
+
+    def until(self, condition, limit):
+        deadline = time.monotonic() + limit
+        while not condition() and time.monotonic() < deadline:
+            self._zygote.pump(0.02)
+        return condition()
+
+    def wait(self, limit=60, ranks=None):
+        awaited = self if ranks is None else [self[index] for index in ranks]
+        assert self.until(lambda: all(r.code is not None for r in awaited), limit), f"hung: {self}"
+        return self
+
+    def wait_for_note(self, key, index=0):
+        self.until(lambda: key in self[index].notes or self[index].code is not None, 60)
+        assert key in self[index].notes, self
+        return self[index].notes[key]
+
+    def succeed(self, limit=60):
+        assert self.wait(limit).codes == [0] * len(self), self
+        return self
+
+    @property
+    def codes(self):
+        return [rank.code for rank in self]
+
+    def leftovers(self):
+        """The ranks whose process group still has a member."""
+        found = []
+        for rank in self:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(rank.pid, 0)
+                found.append(rank.index)
+        return found
+
+    def kill(self):
+        for rank in self:
+            if rank.code is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(rank.pid, signal.SIGKILL)
+        self.wait(30)
+
+
+class Launcher:
+    """`launcher(main, ...)` starts a job and returns at once. `params` go to `main`."""
+
+    def __init__(self, zygote, folder):
+        self._zygote, self._folder, self._jobs = zygote, folder, []
+
+    def __call__(self, main, *, size=2, env=None, runner=None, args=(), **params):
+        folder = Path(tempfile.mkdtemp(dir=self._folder))
+        script = main
+        if callable(main):
+            script = folder / "main.py"
+            preamble = PREAMBLE + (TORCH_PREAMBLE if self._zygote.with_torch else "")
+            source = textwrap.dedent(inspect.getsource(main))
+            script.write_text(f"{preamble}\n{source}\n{main.__name__}(**{params!r})\n")
+        job = Job(self._zygote, folder)
+        self._jobs.append(job)
+        for index, variables in enumerate(launch.rank_variables(size)):
+            own = {key: value.format(rank=index) for key, value in (env or {}).items()}
+            request = {"script": str(script), "env": variables | own, "runner": runner, "args": args}
+            job.append(self._zygote.spawn(folder, index, **request))
+        return job
+
+    def close(self):
+        for job in self._jobs:
+            job.kill()

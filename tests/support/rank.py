@@ -1,0 +1,99 @@
+"""What a rank of a test uses. Its working folder is shared with its peers and with the test."""
+
+import ctypes
+import json
+import os
+import time
+from pathlib import Path
+
+index = int(os.environ.get("RANK", 0))
+size = int(os.environ.get("WORLD_SIZE", 1))
+_meetings = 0
+
+
+def note(**values):
+    """Hands values to the test."""
+    with open(f"{index}.notes", "a") as file:
+        file.write(json.dumps(values, default=lambda value: value.to_dict()) + "\n")
+
+
+def until(condition, limit=60):
+    deadline = time.monotonic() + limit
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.005)
+
+
+def meet():
+    """A barrier that needs neither NCCL nor the store."""
+    global _meetings
+    _meetings += 1
+    Path(f"met-{_meetings}-{index}").touch()
+    until(lambda: all(Path(f"met-{_meetings}-{peer}").exists() for peer in range(size)))
+
+
+def idle():
+    """Stays alive, and does nothing, until the test ends."""
+    time.sleep(300)
+
+
+def raw():
+    from nccl_teardown._cli.workload import Rank
+
+    return Rank(index, size, Path.cwd())
+
+
+def live_blocks():
+    """How many device and pinned allocations the simulated device holds."""
+    return ctypes.CDLL(None).simulatedLiveBlocks()
+
+
+def contexts():
+    bits = ctypes.CDLL(None).simulatedContexts()
+    return [device for device in range(8) if bits >> device & 1]
+
+
+def outcomes(report):
+    return [(str(result.outcome), str(result.reason)) for result in report.results]
+
+
+def init(backend="nccl", subgroups=0, *, eager=False, **options):
+    """Makes the world and subgroups of all ranks, and finishes one collective on each."""
+    import torch
+    import torch.distributed as dist
+
+    if "nccl" in backend:
+        torch.cuda.set_device(index % torch.cuda.device_count())
+    if eager:
+        options["device_id"] = torch.device("cuda", torch.cuda.current_device())
+    dist.init_process_group(backend, **options)
+    groups = [dist.group.WORLD, *(dist.new_group() for _ in range(subgroups))]
+    for group in groups:
+        dist.all_reduce(tensor(backend), group=group)
+    if "nccl" in backend:
+        torch.cuda.synchronize()
+    meet()
+    return groups
+
+
+def tensor(backend="nccl"):
+    import torch
+
+    return torch.empty(8, device="cuda" if "nccl" in backend else "cpu")
+
+
+def stall(group=None, backend="nccl"):
+    """Starts a collective that no peer joins."""
+    import torch.distributed as dist
+
+    return dist.all_reduce(tensor(backend), group=group, async_op=True)
+
+
+def block():
+    """Blocks the calling thread in native code, on a collective that no peer joins."""
+    import torch
+
+    stall().wait()
+    note(blocked=time.time())
+    torch.cuda.synchronize()
+    note(went_on=True)
