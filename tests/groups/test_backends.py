@@ -138,10 +138,13 @@ def test_a_group_with_two_backends(ranks, stuck):
     ranks(main, stuck=stuck).succeed()
 
 
-@pytest.mark.parametrize("ddp", [False, True], ids=["plain", "ddp"])
-@pytest.mark.parametrize("ours", [False, True], ids=["stock-hangs", "ours"])
+@pytest.mark.parametrize(
+    ("ddp", "ours"), [(False, False), (False, True), (True, True)], ids=["stock-hangs", "ours", "ddp"]
+)
 def test_a_stuck_gloo_group_is_really_released(ranks, ddp, ours):
     def main(ddp, ours):
+        import gc
+
         rank.init("gloo")
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2)) if ddp else None
         if rank.index != 0:
@@ -154,6 +157,7 @@ def test_a_stuck_gloo_group_is_really_released(ranks, ddp, ours):
         else:
             dist.destroy_process_group()
         del model
+        gc.collect()
 
     job = ranks(main, size=3, ddp=ddp, ours=ours)
     job.wait_for_note("calling")

@@ -3,9 +3,12 @@
 import time
 
 import pytest
-from support.launcher import ROOT
+import torch.distributed as dist
+from support.launcher import NCCL_LOG, ROOT
 
 EXAMPLES = ROOT / "examples"
+# Where the newer backend is the default, skipping the teardown leaks without a warning.
+STOCK_WARNS = dist.ProcessGroupNCCL is not getattr(dist, "ProcessGroupNCCL2", None)
 
 
 def leak_warning(text):
@@ -38,9 +41,10 @@ def test_under_the_runner_every_rank_names_the_error_and_exits(ranks):
 
 @pytest.mark.parametrize("runner", [None, []], ids=["stock", "ours"])
 def test_leak_warnings_do_not_bury_the_error(ranks, runner):
-    job = ranks(EXAMPLES / "buried_error.py", runner=runner).wait()
+    job = ranks(EXAMPLES / "buried_error.py", runner=runner, env=NCCL_LOG).wait()
     assert job.codes == [1, 1]
-    assert any(leak_warning(process.err) for process in job) == (runner is None), job
+    assert any("Abort" in process.frees for process in job) == (runner is not None) or STOCK_WARNS
+    assert any(leak_warning(process.err) for process in job) == (runner is None and STOCK_WARNS)
     assert all("KeyError: 'warmup_steps'" in process.err for process in job)
     assert runner is None or all(process.err.count("\n") < 15 for process in job), job
 
@@ -59,7 +63,7 @@ def test_a_trainers_cleanup_destroys_the_groups(ranks, fail, fixed):
     for process in ranks(EXAMPLES / "trainer_cleanup.py", args=fail + fixed).wait():
         assert process.code == len(fail), process
         assert f"groups left: {not fixed}" in process.out
-        assert leak_warning(process.err) == (not fixed)
+        assert leak_warning(process.err) == (not fixed and STOCK_WARNS)
         assert not fixed or ("1 aborted" if fail else "1 destroyed") in process.out
 
 

@@ -129,6 +129,7 @@ def test_finished_work_whose_teardown_is_stuck(ranks, flags, code):
 
 def test_forked_data_loader_workers_tear_down_nothing(ranks):
     def main():
+        import atexit
         import os
 
         rank.init("nccl")
@@ -137,7 +138,8 @@ def test_forked_data_loader_workers_tear_down_nothing(ranks):
         assert sum(batch.item() for batch in loader) == 28
         if (child := os.fork()) == 0:
             dist.destroy_process_group()
-            sys.exit(3)
+            atexit._run_exitfuncs()  # A full exit would run those of NCCL, which has no fork handler.
+            os._exit(3)
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
         dist.all_reduce(rank.tensor())
 

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import json
 import os
+import re
 import select
 import signal
 import subprocess
@@ -21,6 +22,8 @@ ROOT = TESTS.parent
 # A rank's function may use these names, and its own parameters, but nothing else of its module.
 PREAMBLE = "import os, signal, sys, threading, time\nimport nccl_teardown as nt\nfrom support import rank\n"
 TORCH_PREAMBLE = "import torch\nimport torch.distributed as dist\n"
+# With these variables, `Rank.frees` has NCCL's own record of what was freed.
+NCCL_LOG = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,DESTROY", "NCCL_DEBUG_FILE": "{rank}.nccl"}
 
 
 def child_environment(*, simulated=True, nccl=None):
@@ -85,6 +88,13 @@ class Rank:
         """Everything that the rank gave to `rank.note`."""
         lines = self._read("notes").splitlines()
         return {key: value for line in lines for key, value in json.loads(line).items()}
+
+    @property
+    def frees(self):
+        """The word Destroy or Abort for each communicator that NCCL freed. Fails on a double free."""
+        found = re.findall(r"comm (0x\w+) .* - (Destroy|Abort) COMPLETE", self._read("nccl"))
+        assert len(dict(found)) == len(found), f"freed twice: {found}"
+        return [how for _, how in found]
 
     def __repr__(self):
         return f"\n--- rank {self.index}: code {self.code}, {self.notes}\n{self.out}{self.err[-5000:]}"

@@ -153,6 +153,15 @@ class Agreement:
             self._listener = self._start(self._listen)
         return self._must_stop() or (self._listener is not None and self._listener.done())
 
+    def cast(self, objections: Mapping[str, Cause], until: Deadline) -> Call[Verdicts] | None:
+        """Votes. Returns the call that waits for the verdicts, or None if it is too late to vote."""
+        # In turn, so that a healthy teardown needs one connection.
+        if not self._arrival.wait(until, self._must_stop) or self._must_stop():
+            return None
+        self._start(lambda: self._vote(objections)).wait(until, self._must_stop)
+        self._listener = self._listener or self._start(self._listen)
+        return self._listener
+
     def settle(self, objections: Mapping[str, Cause], until: Deadline, slack: float) -> Verdicts:
         """Votes, and waits `until` for the verdicts. Forcing them can take `slack` seconds more."""
         if len(objections) == len(self._ballot_of) and not self.is_over():
@@ -160,15 +169,14 @@ class Agreement:
             return {key: self._abort(cause) for key, cause in objections.items()}
 
         patience = min(_STOCK_PATIENCE, until.remaining() / 2)
-        if self._arrival.wait(until, self._must_stop) and not self._must_stop():
-            # In turn, so that a healthy teardown needs one connection.
-            self._start(lambda: self._vote(objections)).wait(until, self._must_stop)
-            listener = self._listener = self._listener or self._start(self._listen)
+        if listener := self.cast(objections, until):
             listener.wait(until, lambda: self._must_stop() or self._sees_stock_peer(patience))
         if self._listener is not None and self._listener.succeeded() and self._listener.value:
             return self._listener.value
 
-        proposal = self._early or self._abort(_MISSING)
+        error = self._broken()
+        cause = Cause(Reason.STORE_LOST, describe(error)) if error else _MISSING
+        proposal = self._early or self._abort(cause)
         if self._early is None and not objections and self._stock_peer_waits():
             proposal = Message(Action.FOLLOW, self._session.rank)
         forced = self._start(lambda: self._collect(lambda ballot: ballot.decide(proposal)))
@@ -176,8 +184,7 @@ class Agreement:
             verdicts: Verdicts = forced.value
             return verdicts
         if proposal.reason is Reason.PEER_MISSING:
-            error = self._broken()
-            proposal = self._abort(Cause(Reason.STORE_LOST, describe(error)) if error else _SILENT)
+            proposal = self._abort(_SILENT)
         return dict.fromkeys(self._ballot_of, proposal)
 
     def announce(self, objections: Mapping[str, Cause]) -> None:

@@ -14,7 +14,6 @@ from . import torch_internals as internals
 from .torch_internals import Store
 
 _ROOT = "nccl_teardown/"
-_ABSENT = b"\x01absent"
 _CONNECT_LIMIT = 30.0
 _WAIT_LIMIT = timedelta(days=20)  # torch keeps it as 32 bits of milliseconds.
 
@@ -91,9 +90,10 @@ class StoreClient:
         return self.swap(key, "", value)
 
     def peek(self, key: str) -> bytes | None:
-        """The value, or None, in one request that does not wait for the key."""
-        value = self.swap(key, _ABSENT, _ABSENT)
-        return None if value == _ABSENT else value
+        """The value, or None, without waiting for the key."""
+        # Not a compare_set that cannot match: on a TCPStore that wakes whoever waits for the key.
+        with self._borrow() as store:
+            return bytes(store.get(_ROOT + key)) if store.check([_ROOT + key]) else None
 
     def wait(self, keys: list[str]) -> None:
         """Returns once all of `keys` exist. Whoever gives up on it must write them."""

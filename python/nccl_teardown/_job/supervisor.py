@@ -44,6 +44,8 @@ class Supervisor:
         self.installed: Options | None = None
         # Outlives its world, since a failure may have to be told after the teardown.
         self.monitor: Monitor | None = None
+        # The integrations' patches, which go with `installed`.
+        self.integrations: dict[str, Patches] = {}
         self._patches: Patches | None = None
         self._collecting = threading.local()
         self._registered = False
@@ -135,8 +137,10 @@ class Supervisor:
 
     def request(self, groups: Any, error: BaseException | None = None) -> Request:
         options = self.options or Options()
-        # A call from another thread is a restart or a watchdog, and neither wants to wait.
-        patient = threading.current_thread() is threading.main_thread()
+        # A call from another thread is a restart or a watchdog, and one during an exception may
+        # be all that keeps the peers from hearing of it. Neither waits for late ranks.
+        on_main = threading.current_thread() is threading.main_thread()
+        patient = on_main and world.handling_failure() is None
         return Request.checked(
             groups,
             timeout=options.teardown_timeout,
@@ -145,16 +149,18 @@ class Supervisor:
             wake_proxies=options.wake_proxies,
         )
 
-    def tear_down(self, groups: Any, *, within: float | None = None) -> None:
+    def tear_down(
+        self, groups: Any, *, error: BaseException | None = None, within: float | None = None
+    ) -> None:
         """What a patched destroy does. Raises if the program must not go on with what it has."""
         job = self.job
-        request = self.request(groups)
+        request = self.request(groups, error)
         if within is not None and within < request.budget.timeout:
             request = dataclasses.replace(request, budget=Budget.of(within))
         ending = world.end(request, job.interruption) if job else world.end(request)
         if job is not None:
             job.record(ending.report)
-        if request.peer_timeout is not None and not world.handling_failure():
+        if request.peer_timeout is not None:
             self._raise_peer_failure(ending)
         if job is None and internals.world() is None:
             self._drop_monitor()
@@ -202,6 +208,8 @@ def install(
 
 
 def uninstall() -> None:
-    """Gives torch its own functions back. Harmless if nothing is installed."""
+    """Gives torch and the frameworks their own functions back. Harmless if nothing is installed."""
+    while supervisor.integrations:
+        supervisor.integrations.popitem()[1].undo()
     supervisor.installed = None
     supervisor.attach()

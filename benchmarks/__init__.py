@@ -1,0 +1,1 @@
+"""Teardown latency, side by side with the alternatives. Run `python -m benchmarks --help`."""

@@ -1,0 +1,108 @@
+"""What the library costs over the bare calls, each pair measured in one process."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import logging
+import statistics
+import time
+import timeit
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+
+import nccl_teardown as nt
+from nccl_teardown._cli.workload import Rank
+
+from . import processes
+from .latency import POLL
+
+
+def _microseconds(call: Callable[[], object]) -> float:
+    return min(timeit.repeat(call, number=20_000, repeat=5)) / 20_000 * 1e6
+
+
+def _status(rank: Rank) -> dict[str, float]:
+    comm, state = rank.connect("polled"), ctypes.c_int()
+    # PyDLL keeps the GIL, which makes it the cheapest way to the bare call from Python.
+    poll = ctypes.PyDLL(comm._library.path).ncclCommGetAsyncError
+    bare = functools.partial(poll, ctypes.c_void_p(comm.handle), ctypes.byref(state))
+    figures = {"status_us": _microseconds(comm.status), "bare_poll_us": _microseconds(bare)}
+    rank.meet()
+    comm.destroy()
+    return figures
+
+
+def _one_communicator(rank: Rank) -> dict[str, float]:
+    """Both start halfway through NCCL's poll, where the average teardown does."""
+    times: dict[str, list[float]] = {"destroy_s": [], "bare_destroy_s": []}
+    for name in [*times] * 9:
+        comm = rank.connect(name, blocking=True)
+        if comm._library.why_proxies_cannot_wake():
+            comm.destroy()
+            return {}
+        rank.meet()
+        comm._library.wake_proxies()  # Restarts the poll.
+        time.sleep(POLL / 2)
+        handle = ctypes.c_void_p(comm.handle)
+        if name == "bare_destroy_s":
+            comm._native.disown()
+        began = time.perf_counter()
+        comm.destroy() if name == "destroy_s" else rank.nccl.ncclCommDestroy(handle)
+        times[name].append(time.perf_counter() - began)
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def _cores(seconds: float) -> float:
+    before = time.process_time()
+    time.sleep(seconds)
+    return (time.process_time() - before) / seconds
+
+
+def _waiting(rank: Rank) -> dict[str, float]:
+    """The process's CPU time while a destroy waits, less that of the stuck collective alone."""
+    comm, figures = rank.connect("stuck"), {}
+    if rank.rank == 0:
+        rank.all_reduce(comm)
+        time.sleep(0.5)
+        alone = _cores(2)
+        before, began = time.process_time(), time.perf_counter()
+        comm.destroy(timeout=10, grace=5)
+        during = (time.process_time() - before) / (time.perf_counter() - began)
+        figures = {"waiting_cores": during - alone, "stuck_alone_cores": alone}
+    rank.meet()
+    comm.abort()
+    return figures
+
+
+def _training_step(rank: Rank) -> dict[str, float]:
+    """Short Python-bound steps, which feel a background thread most, in alternating blocks."""
+    import torch
+    import torch.distributed as dist
+
+    torch.set_num_threads(1)
+    model, batch = torch.nn.Linear(64, 64), torch.ones(32, 64)
+
+    def step() -> None:
+        model(batch).sum().backward()
+
+    def block() -> float:
+        dist.init_process_group("gloo")
+        seconds = timeit.timeit(step, number=8000) / 8000
+        nt.destroy_process_group()
+        return seconds * 1e6
+
+    blocks = [(block(), nt.guard()(block)()) for _ in range(9)]
+    plain, guarded = (statistics.median(times) for times in zip(*blocks, strict=True))
+    return {"step_us": plain, "guarded_step_us": guarded}
+
+
+def _rank_main(rank: Rank, pipe: Connection) -> None:
+    logging.getLogger("nccl_teardown").setLevel(logging.CRITICAL)
+    pipe.send(_status(rank) | _one_communicator(rank) | _waiting(rank) | _training_step(rank))
+
+
+def measure() -> dict[str, float]:
+    with processes.ranks(_rank_main, 2) as pipes:
+        figures: list[dict[str, float]] = [processes.receive(pipe) for pipe in pipes]
+    return figures[0]

@@ -1,0 +1,66 @@
+"""The figures that the project has targets for, each from two measurements of one run."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from .cases import GRACE, RAW_STACKS
+
+Ratio = tuple[str, float, str, float]
+_HOLDS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
+
+
+def _latency(rows: list[dict[str, Any]]) -> Iterator[Ratio]:
+    times = {
+        (row["stack"], row["scenario"], row["count"], row["contender"]): row.get("median", math.inf)
+        for row in rows
+        if row["status"] in ("ok", "hang")
+    }
+    for (stack, scenario, count, contender), ours in times.items():
+        if not contender.startswith("ours"):
+            continue
+        label = f"{stack}, {scenario}, {count}"
+        rival, bound = None, 0.0
+        if "abort" in contender and scenario in ("healthy", "stuck") and count == 16:
+            rival, bound = "NVRx abort", 1
+        elif scenario == "healthy" and "abort" not in contender:
+            rival, bound = ("megatron", 4) if stack == "megatron" else ("torch destroy", 6)
+        if count in (16, 24) and (theirs := times.get((stack, scenario, count, rival))):
+            yield f"{label}: {rival} / {contender}", theirs / ours, ">=", bound
+        if scenario == "stuck" and contender == "ours":
+            yield f"{label}: seconds past grace", ours - GRACE, "<=", 1.5
+        one = times.get((stack, scenario, 1, contender))
+        limit = {16: 1.5, 64: 2.0}.get(count)
+        if one and limit and stack in RAW_STACKS and scenario == "healthy" and "+" not in contender:
+            yield f"{label}: {contender} / the same with one", ours / one, "<=", limit
+
+
+def _overhead(figures: dict[str, float]) -> Iterator[Ratio]:
+    if not figures:
+        return
+    extra = figures["status_us"] - figures["bare_poll_us"]
+    yield "status(): microseconds over the bare call", extra, "<", 2
+    if "destroy_s" in figures:
+        ratio = figures["destroy_s"] / figures["bare_destroy_s"]
+        yield "one communicator: ours / ncclCommDestroy", ratio, "<", 1.05
+    yield "waiting: percent of a core", 100 * figures["waiting_cores"], "<", 2
+    yield "training step: guarded / plain", figures["guarded_step_us"] / figures["step_us"], "<", 1.02
+
+
+def of(results: dict[str, Any]) -> list[dict[str, Any]]:
+    """A `value` of None means that the rival hung."""
+    return [
+        {
+            "name": name,
+            "value": value if math.isfinite(value) else None,
+            "target": f"{relation} {bound:g}",
+            "met": _HOLDS[relation](value, bound),
+        }
+        for name, value, relation, bound in (
+            *_latency(results["latency"]),
+            *_overhead(results["overhead"]),
+        )
+    ]

@@ -1,0 +1,1 @@
+"""Thin attachments to training frameworks. Each module needs its framework only when used."""

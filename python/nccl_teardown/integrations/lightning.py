@@ -1,0 +1,75 @@
+"""Lightning and NeMo: a callback that ends the job when the process exits."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import logging
+from typing import Any, Literal
+
+from .. import _exit, _policy
+from .._errors import describe
+from .._groups import torch_internals as internals
+from .._job.job import Job
+from .._job.lifetime import Lifetime
+from .._job.options import Options
+from .._job.supervisor import supervisor
+from .._policy import Seconds
+from .._report import log
+
+__all__ = ["TeardownCallback"]
+
+# Each package accepts only its own Callback, and both can be installed.
+_BASES = [
+    importlib.import_module(module).Callback
+    for module in ("lightning.pytorch", "pytorch_lightning")
+    if importlib.util.find_spec(module.partition(".")[0]) is not None
+]
+if not _BASES:
+    raise ImportError(
+        "this integration needs lightning or pytorch-lightning; "
+        "install nccl-teardown's `lightning` extra"
+    )
+
+# What ended the last fit, validate, test or predict in this process.
+_error: BaseException | None = None
+
+
+class TeardownCallback(*_BASES):  # type: ignore[misc]
+    """Guards the process from the first run on. The options are those of `nccl_teardown.guard`.
+
+    The groups stay after `fit`, because `test` may follow, and go when the process exits. If the
+    last run ended in an exception, that counts as the job's failure and ends the other ranks.
+    """
+
+    def __init__(
+        self,
+        *,
+        teardown_timeout: Seconds = 30,
+        peer_timeout: Seconds = 600,
+        on_peer_failure: Literal["report", "exit"] = "exit",
+        preempt_timeout: Seconds = 25,
+        wake_proxies: bool = False,
+    ) -> None:
+        self._options = Options.checked(
+            teardown_timeout=teardown_timeout,
+            peer_timeout=peer_timeout,
+            on_peer_failure=on_peer_failure,
+            preempt_timeout=preempt_timeout,
+            wake_proxies=wake_proxies,
+        )
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        global _error
+        _error = None
+        world = internals.world()
+        if supervisor.job is None and world is not None and world.size() > 1:
+            lifetime = Lifetime(Job(self._options, show=lambda rank, error: None))
+            _exit.before_threads_join(lambda: lifetime.main_ended(_exit.uncaught() or _error))
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        global _error
+        _error = _policy.failure(exception)
+        if _error is not None and trainer.world_size > 1:
+            # Lightning moves the model to the CPU next, which can block before any traceback shows.
+            log(logging.ERROR, trainer.global_rank, describe(_error))

@@ -1,0 +1,106 @@
+"""megatron-core: destroy_model_parallel frees its groups at once, and pretrain ends the job."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import sys
+import threading
+import weakref
+from typing import Any
+
+from .._calls import Call
+from .._groups import devices
+from .._groups import torch_internals as internals
+from .._job import hooks, world
+from .._job.options import Options
+from .._job.supervisor import supervisor, uninstall
+from .._patching import Function, Patches
+from .._policy import Budget, Deadline, Seconds
+from . import _install
+
+__all__ = ["install", "uninstall"]
+
+_STATE = "megatron.core.parallel_state"
+_GROUPS = "_global_process_group_list"
+_SAVE_QUEUES = (
+    "megatron.core.dist_checkpointing.strategies.async_utils",
+    "nvidia_resiliency_ext.checkpointing.async_ckpt.core",
+)
+# In-process restart calls from a side thread, and gives that thread 10 s.
+_RESTART_LIMIT = 8.0
+
+# Set by a caller that knows that the job has failed.
+_failure = contextvars.ContextVar[BaseException | None]("failure", default=None)
+_save_hooks = weakref.WeakKeyDictionary[Any, hooks.Hook]()
+
+
+def install(
+    *, teardown_timeout: Seconds = 30, peer_timeout: Seconds = 600, wake_proxies: bool = False
+) -> None:
+    """`nccl_teardown.install`, plus Megatron's own ends. A second call only changes the options."""
+    options = Options.checked(
+        teardown_timeout=teardown_timeout, peer_timeout=peer_timeout, wake_proxies=wake_proxies
+    )
+    _install.install(options, {__name__: _attach})
+
+
+def _attach(patches: Patches) -> None:
+    state = _install.framework(_STATE, "install nccl-teardown's `megatron` extra")
+    if not hasattr(state, _GROUPS):
+        raise RuntimeError(f"nccl-teardown cannot attach: this version has no {_STATE}.{_GROUPS}")
+    patches.wrap(state, "destroy_model_parallel", _destroy_model_parallel)
+    patches.when_imported(
+        "megatron.training.training",
+        lambda training: patches.wrap(training, "pretrain", _install.guarded),
+    )
+    for name in _SAVE_QUEUES:
+        patches.when_imported(
+            name,
+            lambda module: patches.wrap(module.AsyncCallsQueue, "schedule_async_request", _schedule),
+        )
+
+
+def _schedule(original: Function, queue: Any, *args: Any, **kwargs: Any) -> Any:
+    """Finalizing a save takes collectives, so it can only be done while the peers are well."""
+    if queue in _save_hooks:
+        _save_hooks[queue].remove()
+    finalize = functools.partial(_finalize, weakref.ref(queue))
+    _save_hooks[queue] = hooks.Hook(
+        "Megatron async save", finalize, timeout=hooks.SAVE_TIMEOUT, always=False, is_save=True
+    )
+    return original(queue, *args, **kwargs)
+
+
+def _finalize(reference: weakref.ref[Any]) -> None:
+    queue = reference()
+    if queue is not None and queue.get_num_unfinalized_calls():
+        queue.maybe_finalize_async_calls(blocking=True)
+
+
+def _destroy_model_parallel(original: Function) -> None:
+    if internals.world() is None:
+        original()
+        return
+    limit = (supervisor.options or Options()).teardown_timeout
+    if threading.current_thread() is threading.main_thread():
+        hooks.finish_saves(success=world.handling_failure() is None)
+    else:
+        limit = min(limit, _RESTART_LIMIT)
+    deadline, error, device = Deadline.after(limit), _failure.get(), devices.current()
+    groups = list(getattr(sys.modules[_STATE], _GROUPS) or ())
+
+    def reset_state() -> None:
+        devices.bind(device)
+        with supervisor.collecting() as asked:
+            original()
+        groups.extend(asked)
+
+    # Megatron's callbacks need the groups, so they go first. They can wait for the device, though.
+    reset = Call(reset_state)
+    if not reset.wait(deadline.within(Budget.of(limit).grace / (5 if error else 1))):
+        error = error or TimeoutError("Megatron's teardown callbacks are stuck")
+    elif reset.error is not None:
+        raise reset.error  # Megatron keeps its groups when a callback refuses.
+    supervisor.tear_down(groups, error=error, within=deadline.remaining())
+    reset.wait(deadline)

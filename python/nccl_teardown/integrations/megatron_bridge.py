@@ -1,0 +1,55 @@
+"""Megatron-Bridge: bounds the success, failure and planned-exit paths of its pretrain."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._groups import torch_internals as internals
+from .._job import hooks, world
+from .._job.options import Options
+from .._job.supervisor import supervisor, uninstall
+from .._patching import Function, Patches
+from .._policy import Seconds
+from . import _install, megatron
+
+__all__ = ["install", "uninstall"]
+
+
+def install(
+    *, teardown_timeout: Seconds = 30, peer_timeout: Seconds = 600, wake_proxies: bool = False
+) -> None:
+    """The megatron integration, plus Bridge's own ends. A second call only changes the options."""
+    options = Options.checked(
+        teardown_timeout=teardown_timeout, peer_timeout=peer_timeout, wake_proxies=wake_proxies
+    )
+    _install.install(options, {megatron.__name__: megatron._attach, __name__: _attach})
+
+
+def _attach(patches: Patches) -> None:
+    module = _install.framework("megatron.bridge.training.pretrain", "install megatron-bridge")
+    patches.wrap(module, "pretrain", _pretrain)
+    patches.wrap(module, "_cleanup_after_pretrain_failure", _clean_up)
+    patches.wrap(module, "_maybe_destroy_process_group", _destroy_world)
+
+
+def _pretrain(original: Function, *args: Any, **kwargs: Any) -> Any:
+    if internals.world() is not None:  # Bridge leaves a world that the caller made to the caller.
+        return original(*args, **kwargs)
+    return _install.guarded(original, *args, **kwargs)
+
+
+def _clean_up(original: Function, *args: Any, **kwargs: Any) -> None:
+    """Bridge comes here for a planned sys.exit too, and begins by killing its checkpoint writer."""
+    error = world.handling_failure()
+    hooks.finish_saves(success=error is None)
+    token = megatron._failure.set(error)
+    try:
+        original(*args, **kwargs)
+    finally:
+        megatron._failure.reset(token)
+
+
+def _destroy_world(original: Function, should_destroy: bool, **how: bool) -> None:
+    """The wait for peers replaces Bridge's barrier, and the exception at hand its `abort`."""
+    if should_destroy:
+        supervisor.tear_down(None)
