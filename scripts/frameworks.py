@@ -1,0 +1,42 @@
+"""Tests against the packages that are too heavy for CI, each in an environment of its own."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+from .environments import ROOT, TEST_TOOLS, Check, Environment, main
+
+_RECIPES = "tests/frameworks/test_recipes.py"
+_OWNERS = "tests/communicators/test_adopt.py"
+# Its full list includes kernel packages that must be compiled for a GPU.
+_BRIDGE_NEEDS = (
+    "accelerate datasets diffusers einops hydra-core megatron-core nvidia-resiliency-ext omegaconf "
+    "peft qwen-vl-utils rich sentencepiece tensorboard tiktoken timm torch transformers wandb"
+)
+
+
+def _check(packages: Sequence[str], tests: str, keyword: str, bare: Sequence[str] = ()) -> Check:
+    def check(environment: Environment) -> None:
+        environment.install(ROOT, *TEST_TOOLS, *packages)
+        if bare:
+            environment.install("--no-deps", *bare)
+        environment.pytest("-m", "heavy", tests, "-k", keyword)
+
+    return "3.12", check
+
+
+CHECKS = {
+    "nemo": _check(["nemo-toolkit[asr]==3.0.0"], "tests/frameworks/test_lightning.py", "nemo"),
+    "bridge": _check(_BRIDGE_NEEDS.split(), _RECIPES, "bridge", ["megatron-bridge==0.8.0"]),
+    "torchtitan": _check(["torchtitan==0.4.0"], _RECIPES, "torchtitan"),
+    # It uses torch.jit.script, which torch 2.16 no longer has.
+    "ms-swift": _check(
+        ["ms-swift==4.6.0", "mcore-bridge", "megatron-core", "torch==2.14.1"], _RECIPES, "swift"
+    ),
+    "vllm": _check(["vllm==0.35.0"], _OWNERS, "vllm"),
+    "sglang": _check(["sglang"], _OWNERS, "sglang"),
+}
+
+if __name__ == "__main__":
+    sys.exit(main(__doc__, CHECKS))

@@ -1,0 +1,151 @@
+"""The real megatron-core, with real ranks on the simulated device."""
+
+import importlib.metadata
+import sys
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import docs, rank
+
+import nccl_teardown as nt
+
+INSTALL = docs.example("megatron-core")
+HAS_PRETRAIN = not importlib.metadata.version("megatron-core").startswith("0.16.")
+
+
+@pytest.fixture
+def megatron_ranks(launcher_with):
+    return launcher_with("torch", "megatron.core")
+
+
+def test_its_groups_go_and_come_back_while_the_world_stays(megatron_ranks):
+    def main(install):
+        from megatron.core import parallel_state
+        from megatron.core.parallel_state import destroy_model_parallel
+
+        from nccl_teardown.integrations import megatron
+
+        stock = destroy_model_parallel, dist.destroy_process_group
+        exec(install)
+        exec(install)
+        parallel_state.destroy_model_parallel()  # Before any world.
+        (world,) = rank.init("nccl")
+        for _ in range(2):
+            parallel_state.initialize_model_parallel(tensor_model_parallel_size=2)
+            dist.all_reduce(rank.tensor(), group=parallel_state.get_tensor_model_parallel_group())
+            assert len(dist.distributed_c10d._world.pg_map) > 10
+            parallel_state.destroy_model_parallel()
+            assert list(dist.distributed_c10d._world.pg_map) == [world]
+            assert not parallel_state.model_parallel_is_initialized()
+            dist.all_reduce(rank.tensor())
+        dist.destroy_process_group()
+        megatron.uninstall()
+        assert (parallel_state.destroy_model_parallel, dist.destroy_process_group) == stock
+
+    for process in megatron_ranks(main, install=INSTALL).succeed(200):
+        assert "nccl-teardown" not in process.err
+
+
+@pytest.mark.parametrize("caller", ["main", "restart"])
+def test_it_returns_with_a_stuck_tensor_parallel_collective(megatron_ranks, caller):
+    def main(caller):
+        from megatron.core import parallel_state
+
+        from nccl_teardown.integrations import megatron
+
+        megatron.install(teardown_timeout=10 if caller == "main" else 300)
+        rank.init("nccl")
+        parallel_state.initialize_model_parallel(tensor_model_parallel_size=2)
+        group = parallel_state.get_tensor_model_parallel_group()
+        dist.all_reduce(rank.tensor(), group=group)
+        rank.meet()
+        if rank.index == 0:
+            rank.stall(group)
+        began = time.monotonic()
+        if caller == "main":
+            parallel_state.destroy_model_parallel()
+        else:
+            thread = threading.Thread(target=parallel_state.destroy_model_parallel)
+            thread.start()
+            thread.join(60)
+        assert time.monotonic() - began < (12 if caller == "main" else 10)
+        torch.cuda.synchronize()  # Returns only if the collective was really aborted.
+        assert nt.destroy_process_group().clean
+
+    assert "aborted" in megatron_ranks(main, caller=caller).succeed(200)[0].err
+
+
+def test_an_async_save_is_finalized_first(megatron_ranks):
+    def main(install):
+        try:
+            from megatron.core.dist_checkpointing.strategies import async_utils as saves
+        except ImportError:
+            from nvidia_resiliency_ext.checkpointing.async_ckpt import core as saves
+        from megatron.core import parallel_state
+
+        exec(install)
+        rank.init("nccl")
+        parallel_state.initialize_model_parallel()
+        queue = saves.AsyncCallsQueue(persistent=False)
+        group, finalized = parallel_state.get_data_parallel_group(), []
+        request = saves.AsyncRequest(time.sleep, (1,), [lambda: finalized.append(dist.get_rank(group))])
+        queue.schedule_async_request(request)
+        parallel_state.destroy_model_parallel()
+        assert finalized == [rank.index]
+        dist.destroy_process_group()
+
+    megatron_ranks(main, install=INSTALL).succeed(200)
+
+
+@pytest.mark.skipif(not HAS_PRETRAIN, reason="megatron-core 0.16 does not ship megatron.training")
+@pytest.mark.parametrize("code", [0, 1], ids=["planned-exit", "failure"])
+def test_the_end_of_pretrain_tears_down_the_world(launcher_with, code):
+    def main(install, code):
+        from megatron.training import pretrain
+
+        globals()["pretrain"] = pretrain  # As a script has it, imported before install().
+        exec(install)
+
+        class Config:  # The simulated device cannot train, so pretrain ends at its first step.
+            def validate(self):
+                rank.init("nccl")
+                if code and rank.index == 1:
+                    raise RuntimeError("boom")
+                sys.exit(0)
+
+        try:
+            globals()["pretrain"](Config(), None, None, None)
+        finally:
+            rank.note(left=dist.is_initialized())
+
+    for process in launcher_with("torch", "megatron.training")(main, install=INSTALL, code=code).wait(200):
+        assert (process.code, process.notes) == (code, {"left": False}), process
+        assert ("RuntimeError: boom" in process.err) == bool(code)
+
+
+def test_a_moved_attachment_point_is_named_and_nothing_changes(megatron_ranks):
+    def main(install):
+        import pytest
+        from megatron.core import parallel_state
+
+        stock = dist.destroy_process_group
+        del parallel_state.destroy_model_parallel
+        with pytest.raises(RuntimeError, match="no megatron.core.parallel_state.destroy_model_par"):
+            exec(install)
+        assert dist.destroy_process_group is stock
+
+    megatron_ranks(main, size=1, install=INSTALL).succeed(200)
+
+
+@pytest.mark.parametrize("heading", ["megatron-core", "Megatron-Bridge", "Lightning and NeMo"])
+def test_a_missing_framework_is_named(raw_ranks, heading):
+    def main(code):
+        sys.modules.update(dict.fromkeys(["megatron", "lightning", "pytorch_lightning"]))
+        exec(code)
+
+    (process,) = raw_ranks(main, size=1, code=docs.example(heading)).wait()
+    last = process.err.splitlines()[-1]
+    assert last.startswith("ImportError: this integration") and "install" in last

@@ -1,0 +1,154 @@
+"""Properties of the pure parts: deadlines, options, store messages and reports."""
+
+import json
+import math
+from datetime import timedelta
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import nccl_teardown as nt
+from nccl_teardown import _policy
+from nccl_teardown._cli import run
+from nccl_teardown._errors import MAX_TEXT, one_line
+from nccl_teardown._groups.messages import Action, Message
+
+settings.register_profile("busy machine", deadline=None, database=None, suppress_health_check=["too_slow"])
+settings.load_profile("busy machine")
+
+durations = st.floats(0, 1e6)
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.sampled_from(["abort", "error"]),
+    lambda inner: st.lists(inner, max_size=6),
+)
+results = st.builds(
+    nt.Result,
+    st.text(),
+    st.sampled_from(_policy.MODES),
+    st.sampled_from(nt.Outcome),
+    st.sampled_from(nt.Reason),
+    durations,
+    st.text(),
+    st.none() | st.integers(1, 99).map(nt.NcclResult),
+)
+statuses = st.sampled_from(["finished", "failed", "overran", "skipped"])
+reports = st.builds(
+    nt.Report,
+    st.lists(results, max_size=8),
+    st.lists(st.builds(nt.HookResult, st.text(), statuses, durations, st.text()), max_size=3),
+    durations,
+    st.dictionaries(st.text(), durations, max_size=3),
+    st.lists(st.text(), max_size=2),
+    st.none() | st.integers(0, 4095),
+    st.booleans(),
+)
+
+
+@given(durations)
+def test_the_default_grace_leaves_half_or_five_seconds_for_the_abort(timeout):
+    budget = _policy.Budget.of(timeout)
+    assert timeout - budget.grace == pytest.approx(min(timeout / 2, 5), abs=1e-6)
+    assert _policy.Budget.of(timedelta(seconds=timeout)).timeout == pytest.approx(timeout, abs=1e-6)
+
+
+@given(st.floats() | st.integers())
+def test_a_duration_is_refused_by_name_or_is_usable(value):
+    if 0 <= value < math.inf:
+        assert 0 <= _policy.Deadline.after(_policy.seconds("timeout", value)).remaining() <= 1e8 + 1
+    else:
+        with pytest.raises(ValueError, match="timeout"):
+            _policy.seconds("timeout", value)
+
+
+@given(durations, durations)
+def test_a_part_of_a_deadline_never_outlasts_it_or_its_own_length(whole, part):
+    deadline = _policy.Deadline.after(whole)
+    inner = deadline.within(part)
+    assert inner <= deadline and inner.remaining() <= part + 1e-6
+
+
+@pytest.mark.parametrize(
+    ("mode", "error", "reason"),
+    [
+        ("auto", None, None),
+        ("auto", SystemExit(0), None),
+        ("auto", SystemExit(), None),
+        ("auto", SystemExit(2), "error"),
+        ("auto", SystemExit("0"), "error"),
+        ("auto", KeyboardInterrupt(), "error"),
+        ("destroy", OSError(), None),
+        ("abort", None, "requested"),
+        ("abort", OSError(), "requested"),
+    ],
+)
+def test_the_choice_between_destroy_and_abort(mode, error, reason):
+    cause = _policy.cause_to_abort(mode, _policy.failure(error))
+    assert (cause and cause.reason) == reason
+
+
+@given(st.sampled_from(list(run.OPTIONS)), st.text(min_size=1) | st.floats().map(str))
+def test_a_flag_and_its_variable_agree_and_a_bad_value_is_named(name, text):
+    variable = run.PREFIX + name.upper()
+    try:
+        from_variable = run.settings_from({}, {variable: text})
+    except ValueError as error:
+        assert variable in str(error)
+        with pytest.raises(ValueError, match=name.replace("_", "-")):
+            run.settings_from({name: text}, {})
+    else:
+        assert run.settings_from({name: text}, {variable: "overridden"}) == from_variable
+
+
+@given(st.lists(st.sampled_from(["--wake-proxies", "-m", "--", "-h", "--peer-timeout", "x"])))
+def test_the_scripts_arguments_are_left_alone(theirs):
+    ours = ["--wake-proxies", "--peer-timeout", "3", "--report-dir=r"]
+    assert run.split([*ours, "train.py", *theirs]) == (ours, ["train.py", *theirs])
+
+
+@given(st.text(max_size=2 * MAX_TEXT) | st.just("\U0001f4a5\n" * 5000))
+def test_a_peers_text_is_bounded_and_escaped(text):
+    line = one_line(text)
+    assert len(line) <= MAX_TEXT and line.isprintable() and one_line(line) == line
+
+
+@given(
+    st.sampled_from(Action),
+    st.integers(0, 2**20),
+    st.sampled_from(nt.Reason),
+    st.text() | st.just("\U0001f4a5" * 5000),
+)
+def test_a_message_survives_the_store(action, rank, reason, text):
+    sent = Message(action, rank, reason, text)
+    assert Message.decode(sent.encode().encode()) == Message(action, rank, reason, one_line(text), sent.at)
+
+
+@given(st.binary() | json_values.map(lambda value: json.dumps(value).encode()) | st.just(b"[" * 9000))
+def test_whatever_else_is_in_the_store_means_abort(data):
+    message = Message.decode(data)
+    assert message.action is Action.ABORT and message.text.isprintable()
+
+
+@given(reports)
+def test_a_report_survives_json(report):
+    again = nt.Report.from_dict(json.loads(json.dumps(report.to_dict())))
+    assert again == report and str(again) == str(report)
+
+
+@given(reports)
+def test_a_report_is_clean_only_if_nothing_went_wrong(report):
+    leaked = any(result.outcome in ("abandoned", "failed") for result in report.results)
+    assert report.released == (not leaked)
+    assert ("simulated" in str(report).partition(":")[0]) == report.simulated
+    if report.clean:
+        assert report.restartable and {result.reason for result in report.results} <= {"requested"}
+        report.raise_for_status()
+    else:
+        with pytest.raises(nt.TeardownError):
+            report.raise_for_status()
+
+
+@pytest.mark.parametrize("data", [{}, {"schema_version": 2}, {"schema_version": 1, "results": 3}])
+def test_a_foreign_report_is_refused(data):
+    with pytest.raises(ValueError, match="report"):
+        nt.Report.from_dict(data)

@@ -1,0 +1,64 @@
+"""What has been released. A line of public_api.txt may be added or extended, never taken away."""
+
+import enum
+import inspect
+import json
+import sys
+from pathlib import Path
+
+from support.launcher import run
+
+import nccl_teardown as nt
+from nccl_teardown._cli import run as run_command
+from nccl_teardown.integrations import lightning, megatron, megatron_bridge
+
+HERE = Path(__file__).parent
+
+
+def signature(function):
+    bare = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+    return str(inspect.Signature(bare))
+
+
+def described(name, value):
+    if not inspect.isclass(value):
+        yield name + signature(value)
+    elif issubclass(value, enum.Enum):
+        yield from (f"{name}.{member.name} = {member.value!r}" for member in value)
+    else:
+        yield name
+        members = {**dict.fromkeys(getattr(value, "__annotations__", {})), **vars(value)}
+        for member in sorted(m for m in members if not m.startswith("_")):
+            found = getattr(value, member, None)
+            yield f"{name}.{member}" + (signature(found) if inspect.isroutine(found) else "")
+
+
+def surface():
+    for module in (nt, megatron, megatron_bridge, lightning):
+        for name in module.__all__:
+            yield from described(f"{module.__name__}.{name}", getattr(module, name))
+    yield "TeardownCallback" + signature(lightning.TeardownCallback)
+    yield from (f"run {name} = {option[1]!r}" for name, option in run_command.OPTIONS.items())
+
+
+def test_the_public_names_and_signatures_are_pinned():
+    assert list(surface()) == (HERE / "public_api.txt").read_text().splitlines()
+
+
+def test_a_stored_report_of_each_schema_version_still_opens_whole():
+    stored = json.loads((HERE / "report_v1.json").read_text())
+    assert nt.Report.from_dict(stored).to_dict() == stored
+
+
+def test_importing_starts_and_loads_nothing():
+    code = """
+import atexit, logging, os, signal, sys
+handlers = atexit._ncallbacks()
+import nccl_teardown
+assert "torch" not in sys.modules and atexit._ncallbacks() == handlers
+assert len(os.listdir("/proc/self/task")) == 1 and signal.getsignal(15) is signal.SIG_DFL
+maps = open("/proc/self/maps").read()
+assert not any(name in maps for name in ("libnccl", "libcuda", "libtorch", "_simulated_device"))
+"""
+    result = run(sys.executable, "-c", code)
+    assert result.returncode == 0, result.stderr
