@@ -35,7 +35,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--stacks", nargs="+", choices=[*cases.RAW_STACKS, "nccl", "nccl2", "megatron"])
     add("--scenarios", nargs="+", choices=cases.SCENARIOS)
     add("--contenders", nargs="+", choices=cases.CONTENDERS, default=cases.CONTENDERS)
-    add("--counts", nargs="+", type=_positive, default=[1, 4, 16, 64], help="communicators or groups")
+    add(
+        "--counts",
+        nargs="+",
+        type=_positive,
+        default=[1, 4, 16, 64],
+        help="communicators or groups",
+    )
     add("--repeats", type=_positive, default=7, help="trials of each case")
     add("--allowance", type=_positive, default=30, help="seconds after which 3 trials are enough")
     add("--ranks", nargs="+", type=_positive, default=[64, 256, 1024, 4096], help="for scale")
@@ -111,6 +117,7 @@ def main() -> int:
     grid = _grid(parser, options)
     slow_imports = {"megatron": "megatron.core", "NVRx abort": "nvidia_resiliency_ext.inprocess"}
     preload = {slow_imports[case.contender] for case in grid if case.contender in slow_imports}
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Or those imports would forbid a fork.
     processes.context.set_forkserver_preload(["torch", "benchmarks.latency", *preload])
     results: dict[str, Any] = {
         "schema_version": SCHEMA_VERSION,

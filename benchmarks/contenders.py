@@ -79,7 +79,9 @@ def _torch(case: Case, rank: Rank) -> Timed:
 
         return functools.partial(AbortTorchDistributed(), None)
     aborts = case.contender == "torch abort"
-    stock: Timed = dist.distributed_c10d._abort_process_group if aborts else dist.destroy_process_group
+    stock: Timed = (
+        dist.distributed_c10d._abort_process_group if aborts else dist.destroy_process_group
+    )
     return stock
 
 

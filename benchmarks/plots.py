@@ -56,7 +56,9 @@ def save(results: dict[str, Any], folder: Path) -> None:
         count = min((row["count"] for row in rows), key=lambda count: abs(count - 16))
         what = f"{count} {stack} {'communicators' if stack in RAW_STACKS else 'groups'}"
         title = f"Teardown of {'the groups of Megatron' if stack == 'megatron' else what}\n{label}"
-        _bars([row for row in rows if row["count"] == count], title).savefig(folder / f"{stack}.png")
+        _bars([row for row in rows if row["count"] == count], title).savefig(
+            folder / f"{stack}.png"
+        )
         healthy = [row for row in rows if row["scenario"] == "healthy" and "median" in row]
         if len({row["count"] for row in healthy}) > 1:
             _lines(healthy, f"Healthy, {stack}\n{label}").savefig(folder / f"{stack}-by-count.png")

@@ -101,7 +101,7 @@ void failExit(int code) {
 }
 
 void watchSigterm(double seconds) {
-  struct sigaction action {};
+  struct sigaction action{};
   sigaction(SIGTERM, nullptr, &action);
   sigtermLimit = seconds;
   auto handler = action.sa_handler;

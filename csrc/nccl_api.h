@@ -14,6 +14,8 @@ using Handle = void*;
 // The ncclResult_t values that steer a teardown. Any other value is an error.
 constexpr int kSuccess = 0;
 constexpr int kCudaError = 1;
+constexpr int kInvalidArgument = 4;
+constexpr int kRemoteError = 6;
 constexpr int kInProgress = 7;
 
 inline bool isError(int result) { return result != kSuccess && result != kInProgress; }
@@ -47,6 +49,12 @@ struct NcclApi {
   bool abortsInTwoPhases() const { return !rccl && version >= 22200; }
   // Before 2.19 only the thread that issued a non-blocking call can interrupt it.
   bool abortsFromAnyThread() const { return version >= 21900; }
+  // Whether this error from ncclCommDestroy proves that nothing was freed. A CUDA error can come
+  // after the free, and before 2.26 so can an error from the middle of it.
+  bool destroyWasRefused(int error) const {
+    if (error == kInvalidArgument || error == kRemoteError) return true;
+    return error != kCudaError && !rccl && version >= 22600;
+  }
 
   std::string path;
   int version = 0;

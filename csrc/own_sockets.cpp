@@ -12,7 +12,8 @@ std::vector<int> listeningPorts() {
   for (int descriptor : procEntries("/proc/self/fd")) {
     int listening = 0;
     socklen_t size = sizeof listening;
-    if (getsockopt(descriptor, SOL_SOCKET, SO_ACCEPTCONN, &listening, &size) || !listening) continue;
+    if (getsockopt(descriptor, SOL_SOCKET, SO_ACCEPTCONN, &listening, &size) || !listening)
+      continue;
     sockaddr_in6 address{};  // The port is at the same place for IPv4.
     size = sizeof address;
     if (getsockname(descriptor, reinterpret_cast<sockaddr*>(&address), &size)) continue;

@@ -58,7 +58,7 @@ void timeOutEarly(int, siginfo_t* info, void* context) {
 
 // Whether the signal is ours or nobody's.
 bool signalIsFree() {
-  struct sigaction action {};
+  struct sigaction action{};
   sigaction(SIGURG, nullptr, &action);
   return action.sa_sigaction == timeOutEarly || action.sa_handler == SIG_DFL;
 }
@@ -113,7 +113,7 @@ std::string whyProxiesCannotWake(const NcclApi& api) {
 
 int wakeProxies(const NcclApi& api) {
   if (!signalIsFree()) return 0;
-  struct sigaction action {};
+  struct sigaction action{};
   action.sa_sigaction = timeOutEarly;
   action.sa_flags = SA_SIGINFO | SA_RESTART;
   sigaction(SIGURG, &action, nullptr);

@@ -41,7 +41,8 @@ void spawnPythonThread(PyObject* callable) {
 }
 
 void parkPythonThreadsAtExit() {
-  if (std::get_terminate() != parkOrTerminate) previousHandler = std::set_terminate(parkOrTerminate);
+  if (std::get_terminate() != parkOrTerminate)
+    previousHandler = std::set_terminate(parkOrTerminate);
 }
 
 }  // namespace teardown

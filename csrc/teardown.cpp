@@ -213,8 +213,7 @@ void Worker::destroy() {
   int result = api_.commDestroy(handle);
   if (!isError(result)) return comm_->finish(Outcome::destroyed, Reason::requested);
   observe(result);
-  // A refusal comes before the free, but a CUDA error can also come after it.
-  if (result == kCudaError) return comm_->finish(Outcome::failed, Reason::callFailed);
+  if (!api_.destroyWasRefused(result)) return comm_->finish(Outcome::failed, Reason::callFailed);
 
   // The refusal left this thread's NCCL group open, so an Abort from here would never free.
   enter("ncclCommAbort");

@@ -19,7 +19,9 @@ _LIMIT = 3600
 def find_python(version: str) -> str:
     """pyenv hides the versions that are not selected, so it is asked first."""
     if shutil.which("pyenv"):
-        found = subprocess.run(["pyenv", "prefix", version], capture_output=True, text=True, timeout=60)
+        found = subprocess.run(
+            ["pyenv", "prefix", version], capture_output=True, text=True, timeout=60
+        )
         if found.returncode == 0:
             return f"{found.stdout.strip()}/bin/python"
     return version

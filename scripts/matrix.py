@@ -38,7 +38,9 @@ def _nccl(requirement: str) -> Check:
         environment.install("--no-deps", ROOT)
         environment.install(*TEST_TOOLS, "cuda-pathfinder", requirement)
         (library,) = environment.folder.glob("venv/**/libnccl.so.2")
-        environment.run("pytest", "-q", "--tb=short", "-n", 3, f"--nccl={library}", *_NCCL_TESTS, cwd=ROOT)
+        environment.run(
+            "pytest", "-q", "--tb=short", "-n", 3, f"--nccl={library}", *_NCCL_TESTS, cwd=ROOT
+        )
 
     return "3.12", check
 

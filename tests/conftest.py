@@ -1,4 +1,5 @@
 import pytest
+
 from support.launcher import Launcher, Zygote, child_environment
 
 TORCH_MODULES = ("torch", "torch.distributed")
@@ -21,7 +22,9 @@ def pytest_generate_tests(metafunc):
         import torch.distributed as dist
 
         newer = getattr(dist, "ProcessGroupNCCL2", dist.ProcessGroupNCCL)
-        metafunc.parametrize("nccl_backend", ["nccl"] if newer is dist.ProcessGroupNCCL else ["nccl", "nccl2"])
+        metafunc.parametrize(
+            "nccl_backend", ["nccl"] if newer is dist.ProcessGroupNCCL else ["nccl", "nccl2"]
+        )
 
 
 @pytest.fixture(scope="session")

@@ -4,10 +4,10 @@
 #include "machine.h"
 
 // Defines an entry point that runs the given statements and succeeds.
-#define SUCCEEDS(signature, ...)      \
-  extern "C" int signature {          \
-    __VA_ARGS__;                      \
-    return simulator::kOk;            \
+#define SUCCEEDS(signature, ...) \
+  extern "C" int signature {     \
+    __VA_ARGS__;                 \
+    return simulator::kOk;       \
   }
 
 // The start of both cudaLaunchConfig_t and CUlaunchConfig.

@@ -47,7 +47,7 @@ void Stream::push(Work work) {
   std::thread([this] { drain(); }).detach();
 }
 
-void Stream::pushOrRun(Work work) { !capture && reached(mark()) ? work() : push(std::move(work)); }
+void Stream::pushOrRun(Work work) { !capture&& reached(mark()) ? work() : push(std::move(work)); }
 
 uint64_t Stream::mark() {
   std::lock_guard lock(mutex_);

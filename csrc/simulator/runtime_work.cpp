@@ -74,7 +74,8 @@ SUCCEEDS(cudaStreamCreateWithPriority(Stream** stream), *stream = newStream())
 SUCCEEDS(cudaStreamDestroy(), )
 SUCCEEDS(cudaStreamGetId(void* stream, Stream** id), *id = streamOf(stream))
 SUCCEEDS(cudaStreamSynchronize(void* stream), streamOf(stream)->wait(streamOf(stream)->mark()))
-SUCCEEDS(cudaStreamWaitEvent(void* stream, Event* event), waitFor(streamOf(stream), snapshot(event)))
+SUCCEEDS(cudaStreamWaitEvent(void* stream, Event* event),
+         waitFor(streamOf(stream), snapshot(event)))
 SUCCEEDS(cudaLaunchHostFunc(void* stream, HostFunction function, void* data),
          streamOf(stream)->push([=] { function(data); }))
 

@@ -10,6 +10,7 @@ import atexit
 import contextlib
 import faulthandler
 import logging
+import multiprocessing
 import os
 import sys
 import threading
@@ -62,12 +63,22 @@ class _AfterAtexit:
             _finalizing(self._state)
 
 
+def _lost_a_save(state: _State) -> bool:
+    lost = any(not report._raised for report in state.lossy)
+    if lost:
+        log(logging.ERROR, None, "a save was lost, so this process will not exit 0")
+    return lost
+
+
+def fail_forked_child() -> None:
+    """A forked child of multiprocessing leaves through os._exit, past every exit handler."""
+    if multiprocessing.parent_process() is not None and _lost_a_save(_state()):
+        end_now(1)
+
+
 def _finalizing(state: _State) -> None:
-    for report in state.lossy:
-        if not report._raised:
-            log(logging.ERROR, report.rank, "a save was lost, so this process will not exit 0")
-            _core.fail_exit(1)
-            break
+    if _lost_a_save(state):
+        _core.fail_exit(1)
     if state.code is not None:
         arm(4 * FINALIZE_LIMIT if not _stuck() else FINALIZE_LIMIT, state.code)
     elif _stuck():

@@ -104,6 +104,8 @@ class Report:
     notes: list[str] = field(default_factory=list)
     rank: int | None = None
     simulated: bool = field(default_factory=_core.simulated)
+    # Backends that an earlier teardown in this process has still not freed.
+    earlier_leaks: int = 0
     # Whether the program has been told through an exception. Until then a lost save fails the exit.
     _raised: bool = field(default=False, init=False, repr=False, compare=False)
 
@@ -121,7 +123,8 @@ class Report:
     @property
     def restartable(self) -> bool:
         """Whether this process may initialize again: nothing leaked, and no hook is still going."""
-        return self.released and all(hook.status != "overran" for hook in self.hooks)
+        hooks_ended = all(hook.status != "overran" for hook in self.hooks)
+        return self.released and not self.earlier_leaks and hooks_ended
 
     def raise_for_status(self) -> None:
         """Raises TeardownError unless the report is clean."""
@@ -138,6 +141,7 @@ class Report:
             "released": self.released,
             "clean": self.clean,
             "restartable": self.restartable,
+            "earlier_leaks": self.earlier_leaks,
             "seconds": self.seconds,
             "phases": dict(self.phases),
             "notes": list(self.notes),
@@ -159,6 +163,7 @@ class Report:
                 notes=list(data["notes"]),
                 rank=data["rank"],
                 simulated=data["simulated"],
+                earlier_leaks=data["earlier_leaks"],
             )
         except (KeyError, TypeError) as error:
             raise ValueError(f"not a teardown report: {error!r}") from error

@@ -11,10 +11,10 @@ import time
 
 import pytest
 import torch.distributed as dist
-from support import rank
-from support.launcher import NCCL_LOG
 
 import nccl_teardown as nt
+from support import rank
+from support.launcher import NCCL_LOG
 
 FAULTS = ["kill", "freeze", "late", "raise", "store-dies", "store-freezes", "SIGTERM", "SIGINT"]
 PHASES = ["training", "hooks", "peers", "drain", "agree", "free", "clear"]

@@ -3,9 +3,9 @@
 import os
 
 import pytest
-from support import rank
 
 import nccl_teardown as nt
+from support import rank
 
 
 def test_an_int_or_a_pointer_is_adopted_once(raw_ranks):

@@ -6,9 +6,9 @@ import threading
 import time
 
 import pytest
-from support import rank
 
 import nccl_teardown as nt
+from support import rank
 
 both_modes = pytest.mark.parametrize("blocking", [False, True], ids=["nonblocking", "blocking"])
 

@@ -4,9 +4,8 @@ import signal
 import threading
 import time
 
-from support import rank
-
 import nccl_teardown as nt
+from support import rank
 
 
 def test_a_storm_of_wakes_harms_neither_live_communicators_nor_other_threads(raw_ranks):

@@ -183,6 +183,9 @@ int ncclCommDestroy(void* handle) {
   Comm& comm = entry.comm;
   entry.beginFree();
   int error = comm.play(kDestroy, entry.lock);
+  bool halfFreed =
+      error == 1 || (error && error != kInvalidArgument && comm.script.version < 22600);
+  if (halfFreed) return error;
   if (!error && comm.state()) error = comm.state() == kInProgress ? kInvalidArgument : comm.state();
   if (error) {  // A refusal frees nothing, and leaves the thread's group open.
     comm.freeEntered = false;

@@ -13,11 +13,11 @@ struct FakeScript {
   int version;
   int device;
   int blocking;
-  int stuck;         // Its work ends only when the abort flag rises.
-  int asyncError;    // What polls report, once errorAfterMs has passed.
+  int stuck;       // Its work ends only when the abort flag rises.
+  int asyncError;  // What polls report, once errorAfterMs has passed.
   int errorAfterMs;
   int lateMs;
-  int failure;       // What a call that fails returns.
+  int failure;  // What a call that fails returns.
   int faults[kFakeCalls];
 };
 

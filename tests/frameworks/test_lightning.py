@@ -1,10 +1,12 @@
 """The real Lightning and NeMo. They compute on the CPU, beside real NCCL on the simulated device."""
 
+import os
 import sys
 
 import pytest
 import torch
 import torch.distributed as dist
+
 from support import docs, rank
 from support.launcher import NCCL_LOG, run
 
@@ -66,7 +68,9 @@ def train(package, set_up, fail, nemo=False):
 def check(job, fail):
     assert job.wait(300).codes == [int(fail)] * 2, job
     if fail:
-        assert "rank 1 failed: RuntimeError: bad batch" in job[0].err and "went_on" not in job[0].notes
+        assert (
+            "rank 1 failed: RuntimeError: bad batch" in job[0].err and "went_on" not in job[0].notes
+        )
         assert 'raise RuntimeError("bad batch")' in job[1].err and job[1].frees == ["Abort"]
     else:
         assert all(p.notes["tested"] == 2 and p.frees == ["Destroy"] for p in job), job
@@ -96,3 +100,28 @@ assert dist.destroy_process_group is stock and signal.getsignal(15) is signal.SI
 """
     result = run(sys.executable, "-c", code)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_forked_rank_that_fails_does_not_wait_for_its_peers(launcher_with):
+    def main(set_up):
+        import lightning.pytorch as pl
+
+        class Model(pl.LightningModule):
+            def training_step(self, batch, index):
+                return 1 / 0 if self.global_rank == 1 else rank.idle()
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=0.1)
+
+        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+            del os.environ[name]
+        names, model = {}, Model()
+        model.layer = torch.nn.Linear(2, 1)
+        exec(set_up, names)
+        options = {"logger": False, "enable_checkpointing": False, "callbacks": names["callbacks"]}
+        trainer = pl.Trainer(accelerator="cpu", devices=2, strategy="ddp_fork", **options)
+        trainer.fit(model, torch.utils.data.DataLoader(torch.ones(8, 2)))
+
+    launcher = launcher_with("torch", "lightning.pytorch", "pytorch_lightning")
+    job = launcher(main, size=1, set_up=SET_UP).wait(120)
+    assert job.codes == [1] and "ZeroDivisionError" in job[0].err, job

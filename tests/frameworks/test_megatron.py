@@ -8,9 +8,9 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from support import docs, rank
 
 import nccl_teardown as nt
+from support import docs, rank
 
 INSTALL = docs.example("megatron-core")
 HAS_PRETRAIN = not importlib.metadata.version("megatron-core").startswith("0.16.")
@@ -91,7 +91,9 @@ def test_an_async_save_is_finalized_first(megatron_ranks):
         parallel_state.initialize_model_parallel()
         queue = saves.AsyncCallsQueue(persistent=False)
         group, finalized = parallel_state.get_data_parallel_group(), []
-        request = saves.AsyncRequest(time.sleep, (1,), [lambda: finalized.append(dist.get_rank(group))])
+        request = saves.AsyncRequest(
+            time.sleep, (1,), [lambda: finalized.append(dist.get_rank(group))]
+        )
         queue.schedule_async_request(request)
         parallel_state.destroy_model_parallel()
         assert finalized == [rank.index]
@@ -121,7 +123,9 @@ def test_the_end_of_pretrain_tears_down_the_world(launcher_with, code):
         finally:
             rank.note(left=dist.is_initialized())
 
-    for process in launcher_with("torch", "megatron.training")(main, install=INSTALL, code=code).wait(200):
+    for process in launcher_with("torch", "megatron.training")(
+        main, install=INSTALL, code=code
+    ).wait(200):
         assert (process.code, process.notes) == (code, {"left": False}), process
         assert ("RuntimeError: boom" in process.err) == bool(code)
 

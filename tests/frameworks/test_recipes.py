@@ -9,6 +9,7 @@ import time
 
 import pytest
 import torch.distributed as dist
+
 from support import docs, rank
 from support.launcher import NCCL_LOG, torchrun
 
@@ -50,7 +51,9 @@ def test_torchtitan(tmp_path, fail):
     result = torchrun(*arguments, cwd=tmp_path, env=variables, limit=300)
     assert result.returncode == fail, result.stderr
     assert ("rank 1 failed: ZeroDivisionError" in result.stdout + result.stderr) == fail
-    assert [json.loads(p.read_text())["clean"] for p in tmp_path.glob("reports/*")] == [not fail] * 2
+    assert [json.loads(p.read_text())["clean"] for p in tmp_path.glob("reports/*")] == [
+        not fail
+    ] * 2
 
 
 @pytest.mark.parametrize("fail", [False, True], ids=["late-last-rank", "failure"])
@@ -86,7 +89,9 @@ def test_ms_swift(ranks, fail):
     assert job[1].frees == ["Abort" if fail else "Destroy"]
 
 
-@pytest.mark.parametrize(("ending", "code"), [("success", 0), ("exit", 0), ("exit", 3), ("raise", 1)])
+@pytest.mark.parametrize(
+    ("ending", "code"), [("success", 0), ("exit", 0), ("exit", 3), ("raise", 1)]
+)
 def test_megatron_bridge(ranks, ending, code):
     def main(install, ending, code):
         import importlib
@@ -118,7 +123,12 @@ def test_megatron_bridge(ranks, ending, code):
                 sys.exit(code if ending == "exit" else 0)
 
         bridge.setup, bridge.train = setup, train
-        for name in ("runtime_config_update", "get_dataset_provider", "_finish_train", "barrier_and_log"):
+        for name in (
+            "runtime_config_update",
+            "get_dataset_provider",
+            "_finish_train",
+            "barrier_and_log",
+        ):
             setattr(bridge, name, mock.Mock())
         config = mock.MagicMock(inprocess_restart=None, ft=None)
         config.validation.skip_train, config.train.train_iters = False, 1

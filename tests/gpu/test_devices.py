@@ -8,13 +8,13 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
-from support import rank
-from support.launcher import ROOT
 
 import nccl_teardown as nt
 from benchmarks import stall
 from nccl_teardown import _core
 from nccl_teardown._cli import launch
+from support import rank
+from support.launcher import ROOT
 
 pytestmark = pytest.mark.gpu
 

@@ -6,10 +6,10 @@ import time
 
 import pytest
 import torch.distributed as dist
-from support import rank
-from support.launcher import torchrun
 
 import nccl_teardown as nt
+from support import rank
+from support.launcher import torchrun
 
 
 def test_a_missing_peer_means_abort_and_the_peer_follows_when_it_comes(ranks, nccl_backend):
@@ -17,7 +17,9 @@ def test_a_missing_peer_means_abort_and_the_peer_follows_when_it_comes(ranks, nc
         rank.init(backend, 1)
         if rank.index == 1:
             rank.until(lambda: os.path.exists("gone"))
-        report = nt.destroy_process_group(timeout=10 if rank.index == 0 else 200, grace=None if rank.index else 1)
+        report = nt.destroy_process_group(
+            timeout=10 if rank.index == 0 else 200, grace=None if rank.index else 1
+        )
         assert rank.outcomes(report) == [("aborted", "peer_missing")] * 2 and report.seconds < 6
         open("gone", "w").close()
         rank.meet()
@@ -86,10 +88,14 @@ def test_a_malformed_value_is_survived_and_never_unpickled(ranks, key):
             def __reduce__(self):
                 return os.mkdir, ("unpickled",)
 
-        (world,) = rank.init("gloo", init_method=f"file://{os.getcwd()}/store", rank=rank.index, world_size=2)
+        (world,) = rank.init(
+            "gloo", init_method=f"file://{os.getcwd()}/store", rank=rank.index, world_size=2
+        )
         dist.distributed_c10d._get_default_store().set(f"nccl_teardown/{key}", pickle.dumps(Bomb()))
         rank.meet()
-        assert rank.outcomes(nt.destroy_process_group(world, grace=3)) == [("aborted", "store_lost")]
+        assert rank.outcomes(nt.destroy_process_group(world, grace=3)) == [
+            ("aborted", "store_lost")
+        ]
         assert not os.path.exists("unpickled")
 
     ranks(main, key=key).succeed()
@@ -167,7 +173,8 @@ def test_twenty_cycles_leak_no_threads_descriptors_or_memory(ranks, nccl_backend
 
     for process in ranks(main, backend=nccl_backend).succeed(240):
         (*counts, megabytes), (*later_counts, later_megabytes) = process.notes.values()
-        assert later_counts == counts and later_megabytes < megabytes + 60
+        assert all(map(int.__le__, later_counts, counts)), (counts, later_counts)
+        assert later_megabytes < megabytes + 60
 
 
 def test_torchruns_agent_store(tmp_path):
@@ -206,3 +213,28 @@ def test_a_restart_on_the_same_store_never_reads_the_last_attempts_verdict(ranks
     agent = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     for attempt in range(3):
         ranks(main, port=agent.port, attempt=attempt).succeed()
+
+
+def test_a_subgroup_stops_waiting_when_a_peer_aborts_the_world(ranks):
+    def main():
+        _, group = rank.init("gloo", 1)
+        if rank.index == 1:
+            time.sleep(0.5)
+            nt.destroy_process_group(error=KeyError())
+        else:
+            report = nt.destroy_process_group(group, timeout=200)
+            assert rank.outcomes(report) == [("aborted", "peer_failed")]
+
+    ranks(main).succeed()
+
+
+def test_a_group_is_not_aborted_for_its_namesake(ranks):
+    def main():
+        rank.init("nccl")
+        nt.destroy_process_group(
+            dist.new_group([0, 1], use_local_synchronization=True), mode="abort"
+        )
+        dist.new_group([0, 1], use_local_synchronization=True)
+        assert nt.destroy_process_group().clean
+
+    ranks(main).succeed()

@@ -8,9 +8,9 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from support import rank
 
 import nccl_teardown as nt
+from support import rank
 
 DESTROYED, ABORTED = ["destroyed", "requested"], ["aborted", "requested"]
 STUCK, FOLLOWED = ["aborted", "grace_expired"], ["aborted", "peer_aborted"]
@@ -139,7 +139,9 @@ def test_a_group_with_two_backends(ranks, stuck):
 
 
 @pytest.mark.parametrize(
-    ("ddp", "ours"), [(False, False), (False, True), (True, True)], ids=["stock-hangs", "ours", "ddp"]
+    ("ddp", "ours"),
+    [(False, False), (False, True), (True, True)],
+    ids=["stock-hangs", "ours", "ddp"],
 )
 def test_a_stuck_gloo_group_is_really_released(ranks, ddp, ours):
     def main(ddp, ours):
@@ -336,3 +338,40 @@ def test_an_abandoned_call_that_returns_during_exit_does_not_crash_it(ranks):
 
     job = ranks(main).wait(ranks=[0])
     assert job[0].code == 0 and (job.folder / "finalizing").exists(), job
+
+
+def test_a_thread_that_waits_in_a_gloo_receive_is_released(ranks):
+    def main():
+        import pytest
+
+        def receive():
+            with pytest.raises(RuntimeError):
+                dist.recv(torch.ones(1), 1 - rank.index)
+
+        rank.init("gloo")
+        thread = threading.Thread(target=receive, daemon=True)
+        thread.start()
+        time.sleep(0.3)
+        assert nt.destroy_process_group().released
+        thread.join(20)
+        assert not thread.is_alive()
+
+    ranks(main).succeed()
+
+
+def test_an_earlier_leak_means_that_the_process_cannot_restart(ranks):
+    def main():
+        class Stuck(dist.ProcessGroup):
+            def getBackendName(self):
+                return "stuck"
+
+            def shutdown(self):
+                rank.idle()
+
+        dist.Backend.register_backend("stuck", lambda _, r, n, __: Stuck(r, n), devices=["cpu"])
+        rank.init("gloo")
+        assert not nt.destroy_process_group(dist.new_group(backend="stuck"), timeout=0.5).released
+        report = nt.destroy_process_group()
+        assert report.released and report.earlier_leaks == 1 and not report.restartable
+
+    ranks(main, size=1).succeed()

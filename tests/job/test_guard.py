@@ -8,9 +8,9 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from support import rank
 
 import nccl_teardown as nt
+from support import rank
 
 
 def test_success_is_quiet_and_guards_nest_and_repeat(ranks):
@@ -162,7 +162,9 @@ def test_install_keeps_torchs_contract_and_uninstall_restores_it(ranks):
         stock = dist.destroy_process_group
         nt.install(teardown_timeout=60)
         nt.install(teardown_timeout=4)
-        assert dist.destroy_process_group is dist.distributed_c10d.destroy_process_group is not stock
+        assert (
+            dist.destroy_process_group is dist.distributed_c10d.destroy_process_group is not stock
+        )
         with pytest.raises(AssertionError):
             dist.destroy_process_group()
         _, group = rank.init("nccl", 1)
@@ -196,7 +198,15 @@ def test_a_patched_destroy_works_inside_atexit(ranks):
 @pytest.mark.parametrize("runner", [None, []], ids=["guard", "runner"])
 @pytest.mark.parametrize(
     ("ending", "code"),
-    [("return", 0), (0, 0), (7, 7), ("a message", 1), ("raise", 1), ("SIGINT", -2), ("SIGTERM", 143)],
+    [
+        ("return", 0),
+        (0, 0),
+        (7, 7),
+        ("a message", 1),
+        ("raise", 1),
+        ("SIGINT", -2),
+        ("SIGTERM", 143),
+    ],
 )
 def test_the_exit_code_is_true(ranks, runner, ending, code):
     def main(ending):
@@ -215,3 +225,32 @@ def test_the_exit_code_is_true(ranks, runner, ending, code):
     job = ranks(main, runner=runner, ending=ending).wait()
     assert job.codes == [1 if code else 0, code], job
     assert not any("before program exit" in p.err or "not finalized" in p.err for p in job)
+
+
+def test_the_rank_that_failed_first_is_named_although_its_abort_fails_the_others(ranks):
+    def main():
+        rank.init("gloo")
+        try:
+            if rank.index == 1:
+                raise KeyError("first")
+            dist.all_reduce(torch.ones(1))
+        finally:
+            dist.destroy_process_group()
+            time.sleep(rank.index == 1)
+
+    job = ranks(main, size=3, runner=[]).wait()
+    assert job.codes == [1, 1, 1] and "Traceback" in job[1].err, job
+    assert all("rank 1 failed: KeyError: 'first'" in peer.err for peer in (job[0], job[2])), job
+
+
+def test_a_dead_rank_is_noticed_although_its_watcher_is_blocked(ranks):
+    def main():
+        rank.init("nccl")
+        time.sleep(0.5)
+        if rank.index == 1:
+            rank.block()
+        if rank.index == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    job = ranks(main, size=3, runner=[]).wait()
+    assert job.codes == [1, 1, -9] and "rank 2 failed: its process is gone" in job[0].err, job

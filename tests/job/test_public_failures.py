@@ -3,16 +3,19 @@
 import time
 
 import pytest
-import torch.distributed as dist
+
 from support.launcher import NCCL_LOG, ROOT
 
 EXAMPLES = ROOT / "examples"
-# Where the newer backend is the default, skipping the teardown leaks without a warning.
-STOCK_WARNS = dist.ProcessGroupNCCL is not getattr(dist, "ProcessGroupNCCL2", None)
 
 
 def leak_warning(text):
     return "was not called before program exit" in text or "not finalized before" in text
+
+
+def torn_down(process):
+    """Without a teardown, older torch warns and aborts in a destructor, and newer torch leaks."""
+    return bool(process.frees) and not leak_warning(process.err)
 
 
 def started_to_fail(job):
@@ -43,8 +46,9 @@ def test_under_the_runner_every_rank_names_the_error_and_exits(ranks):
 def test_leak_warnings_do_not_bury_the_error(ranks, runner):
     job = ranks(EXAMPLES / "buried_error.py", runner=runner, env=NCCL_LOG).wait()
     assert job.codes == [1, 1]
-    assert any("Abort" in process.frees for process in job) == (runner is not None) or STOCK_WARNS
-    assert any(leak_warning(process.err) for process in job) == (runner is None and STOCK_WARNS)
+    # A rank that hears of its peer's failure first leaves without a teardown of its own.
+    assert any(map(torn_down, job)) == (runner is not None), job
+    assert runner is None or not any(leak_warning(process.err) for process in job)
     assert all("KeyError: 'warmup_steps'" in process.err for process in job)
     assert runner is None or all(process.err.count("\n") < 15 for process in job), job
 
@@ -60,10 +64,10 @@ def test_the_last_rank_finishes_although_it_is_later_than_the_timeout(ranks, run
 @pytest.mark.parametrize("fail", [[], ["--fail"]], ids=["success", "error"])
 @pytest.mark.parametrize("fixed", [[], ["--fixed"]], ids=["stock", "ours"])
 def test_a_trainers_cleanup_destroys_the_groups(ranks, fail, fixed):
-    for process in ranks(EXAMPLES / "trainer_cleanup.py", args=fail + fixed).wait():
+    for process in ranks(EXAMPLES / "trainer_cleanup.py", args=fail + fixed, env=NCCL_LOG).wait():
         assert process.code == len(fail), process
         assert f"groups left: {not fixed}" in process.out
-        assert leak_warning(process.err) == (not fixed and STOCK_WARNS)
+        assert torn_down(process) == bool(fixed)
         assert not fixed or ("1 aborted" if fail else "1 destroyed") in process.out
 
 

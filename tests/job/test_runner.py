@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from support import rank
-from support.launcher import run, torchrun
 
 import nccl_teardown as nt
+from support import rank
+from support.launcher import run, torchrun
 
 COMMAND = Path(sys.executable).with_name("nccl-teardown")
 PROBE = """
@@ -42,7 +42,11 @@ def test_it_behaves_like_python(tmp_path, program, ending):
     arguments = [*program, ending, "--peer-timeout", "--", "-h"]
     python = run(sys.executable, *arguments, cwd=tmp_path)
     ours = run(COMMAND, "run", "--peer-timeout", "5", *arguments, cwd=tmp_path)
-    assert (ours.returncode, ours.stdout, ours.stderr) == (python.returncode, python.stdout, python.stderr)
+    assert (ours.returncode, ours.stdout, ours.stderr) == (
+        python.returncode,
+        python.stdout,
+        python.stderr,
+    )
 
 
 def test_a_syntax_error_and_a_missing_module_read_as_in_python(tmp_path):
@@ -134,7 +138,9 @@ def test_forked_data_loader_workers_tear_down_nothing(ranks):
 
         rank.init("nccl")
         nt.before_teardown(lambda: print("hook"), when="always")
-        loader = torch.utils.data.DataLoader(range(8), num_workers=1, multiprocessing_context="fork")
+        loader = torch.utils.data.DataLoader(
+            range(8), num_workers=1, multiprocessing_context="fork"
+        )
         assert sum(batch.item() for batch in loader) == 28
         if (child := os.fork()) == 0:
             dist.destroy_process_group()
@@ -188,10 +194,14 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize(("method", "ending"), [("spawn", "pass"), ("spawn", "fail"), ("fork", "fail")])
+@pytest.mark.parametrize(
+    ("method", "ending"), [("spawn", "pass"), ("spawn", "fail"), ("fork", "fail")]
+)
 def test_ranks_that_the_script_spawns_are_guarded(tmp_path, method, ending):
     (tmp_path / "train.py").write_text(SPAWN)
-    result = run(COMMAND, "run", "--report-dir=.", "train.py", method, ending, simulated=True, cwd=tmp_path)
+    result = run(
+        COMMAND, "run", "--report-dir=.", "train.py", method, ending, simulated=True, cwd=tmp_path
+    )
     assert result.returncode == (ending == "fail"), result.stderr
     reports = [json.loads((tmp_path / f"rank-{n}.json").read_text()) for n in (0, 1)]
     assert [report["clean"] for report in reports] == [ending == "pass"] * 2

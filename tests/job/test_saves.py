@@ -7,9 +7,9 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from support import rank
 
 import nccl_teardown as nt
+from support import rank
 
 
 def save(how, fault):
@@ -145,3 +145,19 @@ def test_a_long_job_does_not_hold_its_finished_saves():
 def test_bad_input_is_named(call, kind, text):
     with pytest.raises(kind, match=text):
         call()
+
+
+def test_a_forked_child_that_loses_a_save_exits_non_zero(raw_ranks):
+    def main():
+        import concurrent.futures
+        import multiprocessing
+
+        def lose():
+            nt.track(concurrent.futures.Future()).set_exception(OSError("upload"))
+
+        child = multiprocessing.get_context("fork").Process(target=lose)
+        child.start()
+        child.join(30)
+        assert child.exitcode == 1
+
+    raw_ranks(main, size=1).succeed()

@@ -6,9 +6,9 @@ import sys
 import time
 
 import pytest
-from support import rank
 
 import nccl_teardown as nt
+from support import rank
 
 guard_and_runner = pytest.mark.parametrize(
     "runner", [None, ["--preempt-timeout=6"]], ids=["guard", "runner"]
@@ -42,6 +42,11 @@ def test_it_works_while_the_main_thread_is_blocked_in_a_collective(ranks, runner
             rank.block() if rank.index == 0 else rank.idle()
 
     job = ranks(main, runner=runner, handler=handler)
+    if handler == "returns" and runner is None:  # The program has chosen to go on.
+        job.wait_for_note("blocked")
+        os.kill(job[0].pid, signal.SIGTERM)
+        assert not job.until(lambda: job[0].code is not None, 7) and job[0].notes["handled"]
+        return
     assert terminate(job, "blocked") < 7
     assert job[0].code == code and job[0].notes["flushed"] and "went_on" not in job[0].notes, job
     assert job[0].notes.get("handled") == (handler and signal.SIGTERM)
@@ -108,8 +113,35 @@ def test_only_the_runner_ends_a_program_whose_handler_chose_to_go_on(raw_ranks, 
         signal.signal(signal.SIGTERM, lambda *_: None)
         with nt.guard(preempt_timeout=1):
             rank.note(training=True)
+            nt.before_teardown(lambda: time.sleep(0.5))  # In no hurry by then.
             time.sleep(4)
 
     job = raw_ranks(main, size=1, runner=runner)
     terminate(job, "training")
     assert job.codes == [code], job
+
+
+def test_it_does_not_hide_an_exception_that_is_still_unwinding(raw_ranks):
+    def main():
+        try:
+            raise RuntimeError("the real error")
+        finally:
+            rank.note(unwinding=True)
+            rank.idle()
+
+    job = raw_ranks(main, size=1, runner=[])
+    terminate(job, "unwinding")
+    assert job.codes == [143] and "RuntimeError: the real error" in job[0].err
+
+
+def test_a_handlers_exit_0_is_not_believed_if_a_save_was_skipped(ranks):
+    def main():
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        with nt.guard(preempt_timeout=4):
+            rank.init("nccl")
+            nt.before_teardown(print)
+            rank.block() if rank.index == 0 else rank.idle()
+
+    job = ranks(main)
+    terminate(job, "blocked")
+    assert job[0].code == 143, job

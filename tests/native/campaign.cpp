@@ -88,8 +88,8 @@ class Schedule {
 
   void prepare(Subject& subject) {
     FakeScript& script = subject.script;
-    script = {api_.version, seed_, below(2), below(2), below(5) ? 0 : 6, below(150),
-              1 + below(40), 1 + below(5), {}};
+    script = {api_.version, seed_,         below(2),     below(2), below(5) ? 0 : 6,
+              below(150),   1 + below(40), 1 + below(5), {}};
     for (int& fault : script.faults) {
       fault = below(5) ? kWorks : 1 + below(3);
       hangs_ |= fault == kHangs;
@@ -164,7 +164,7 @@ class Schedule {
 
   void checkTruth(const Subject& subject, const Result& result) {
     bool neverMade = subject.created && subject.script.faults[kInit] == kFails;
-    int expected = result.outcome == Outcome::destroyed                ? kFreedByDestroy
+    int expected = result.outcome == Outcome::destroyed               ? kFreedByDestroy
                    : result.outcome == Outcome::aborted && !neverMade ? kFreedByAbort
                                                                       : kNotFreed;
     expect(fakeFreed(subject.fake) == expected, "the result is not what happened");

@@ -1,10 +1,10 @@
 """The Python layer on the fake library, which presents itself as RCCL."""
 
 import pytest
-from support import rank
-from support.launcher import TESTS, run
 
 import nccl_teardown as nt
+from support import rank
+from support.launcher import TESTS, run
 
 FINALIZE, DESTROY, ABORT = 2, 3, 4
 FAILS, HANGS = 2, 3
@@ -12,7 +12,9 @@ FAILS, HANGS = 2, 3
 
 def build(path, *flags):
     source = TESTS / "fake_nccl" / "fake_nccl.cpp"
-    result = run("c++", "-std=c++17", "-shared", "-fPIC", "-Wl,-Bsymbolic", *flags, source, "-o", path)
+    result = run(
+        "c++", "-std=c++17", "-shared", "-fPIC", "-Wl,-Bsymbolic", *flags, source, "-o", path
+    )
     assert result.returncode == 0, result.stderr
     return str(path)
 
@@ -45,12 +47,12 @@ def scripted(path, stuck, error, failure, faults, mode):
         ({"stuck": 1}, ["aborted", "grace_expired", ""]),
         ({"error": 42}, ["aborted", "nccl_error", "UNKNOWN_42"]),
         ({"faults": {FINALIZE: FAILS}}, ["aborted", "nccl_error", "INTERNAL_ERROR"]),
-        ({"faults": {DESTROY: FAILS}}, ["aborted", "nccl_error", "INTERNAL_ERROR"]),
+        ({"faults": {DESTROY: FAILS}, "failure": 4}, ["aborted", "nccl_error", "INVALID_ARGUMENT"]),
         ({"faults": {DESTROY: HANGS}}, ["abandoned", "deadline", "still in ncclCommDestroy"]),
         ({"faults": {FINALIZE: HANGS}}, ["abandoned", "deadline", "still in ncclCommFinalize"]),
         (
-            {"faults": {DESTROY: FAILS}, "failure": 1},
-            ["failed", "call_failed", "ncclCommDestroy returned UNHANDLED_CUDA_ERROR"],
+            {"faults": {DESTROY: FAILS}},
+            ["failed", "call_failed", "ncclCommDestroy returned INTERNAL_ERROR"],
         ),
         (
             {"faults": {ABORT: FAILS}, "mode": "abort"},

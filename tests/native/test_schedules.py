@@ -3,6 +3,7 @@
 import platform
 
 import pytest
+
 from support.launcher import ROOT, TESTS, run
 
 SOURCES = [
@@ -18,7 +19,17 @@ def test_no_schedule_breaks_a_rule_and_the_naive_ladder_does(sanitizer, tmp_path
     program = tmp_path / "campaign"
     flags = ["-std=c++17", "-g1", "-pthread", "-rdynamic", "-fno-sanitize-recover=all"]
     includes = [f"-I{ROOT / 'csrc'}", f"-I{TESTS / 'fake_nccl'}"]
-    built = run("c++", *flags, f"-fsanitize={sanitizer}", *includes, *SOURCES, "-o", program, "-ldl", limit=300)
+    built = run(
+        "c++",
+        *flags,
+        f"-fsanitize={sanitizer}",
+        *includes,
+        *SOURCES,
+        "-o",
+        program,
+        "-ldl",
+        limit=300,
+    )
     assert built.returncode == 0, built.stderr
     # Older sanitizer runtimes cannot start under a new kernel's address randomization.
     fixed = ["setarch", platform.machine(), "-R"]

@@ -23,11 +23,17 @@ ROOT = TESTS.parent
 PREAMBLE = "import os, signal, sys, threading, time\nimport nccl_teardown as nt\nfrom support import rank\n"
 TORCH_PREAMBLE = "import torch\nimport torch.distributed as dist\n"
 # With these variables, `Rank.frees` has NCCL's own record of what was freed.
-NCCL_LOG = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,DESTROY", "NCCL_DEBUG_FILE": "{rank}.nccl"}
+NCCL_LOG = {
+    "NCCL_DEBUG": "INFO",
+    "NCCL_DEBUG_SUBSYS": "INIT,DESTROY",
+    "NCCL_DEBUG_FILE": "{rank}.nccl",
+}
 
 
 def child_environment(*, simulated=True, nccl=None):
     variables = simulate.environment(nccl) if simulated else dict(os.environ)
+    # So that a framework that asks for CUDA on import does not spoil the zygote for forking.
+    variables["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     return variables | {"PYTHONPATH": str(TESTS), "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
 
 
@@ -97,7 +103,9 @@ class Rank:
         return [how for _, how in found]
 
     def __repr__(self):
-        return f"\n--- rank {self.index}: code {self.code}, {self.notes}\n{self.out}{self.err[-5000:]}"
+        return (
+            f"\n--- rank {self.index}: code {self.code}, {self.notes}\n{self.out}{self.err[-5000:]}"
+        )
 
 
 class Zygote:
@@ -128,7 +136,9 @@ class Zygote:
     def spawn(self, folder, index, **request):
         self._starting = (folder, index)
         files = {"stdout": str(folder / f"{index}.out"), "stderr": str(folder / f"{index}.err")}
-        self._process.stdin.write(json.dumps(request | files | {"folder": str(folder)}).encode() + b"\n")
+        self._process.stdin.write(
+            json.dumps(request | files | {"folder": str(folder)}).encode() + b"\n"
+        )
         deadline = time.monotonic() + 180
         while not self._started:
             assert time.monotonic() < deadline, "the zygote does not answer"
@@ -206,7 +216,12 @@ class Launcher:
         self._jobs.append(job)
         for index, variables in enumerate(launch.rank_variables(size)):
             own = {key: value.format(rank=index) for key, value in (env or {}).items()}
-            request = {"script": str(script), "env": variables | own, "runner": runner, "args": args}
+            request = {
+                "script": str(script),
+                "env": variables | own,
+                "runner": runner,
+                "args": args,
+            }
             job.append(self._zygote.spawn(folder, index, **request))
         return job
 

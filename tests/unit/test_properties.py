@@ -14,12 +14,19 @@ from nccl_teardown._cli import run
 from nccl_teardown._errors import MAX_TEXT, one_line
 from nccl_teardown._groups.messages import Action, Message
 
-settings.register_profile("busy machine", deadline=None, database=None, suppress_health_check=["too_slow"])
+settings.register_profile(
+    "busy machine", deadline=None, database=None, suppress_health_check=["too_slow"]
+)
 settings.load_profile("busy machine")
 
 durations = st.floats(0, 1e6)
 json_values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.sampled_from(["abort", "error"]),
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.text()
+    | st.sampled_from(["abort", "error"]),
     lambda inner: st.lists(inner, max_size=6),
 )
 results = st.builds(
@@ -120,10 +127,14 @@ def test_a_peers_text_is_bounded_and_escaped(text):
 )
 def test_a_message_survives_the_store(action, rank, reason, text):
     sent = Message(action, rank, reason, text)
-    assert Message.decode(sent.encode().encode()) == Message(action, rank, reason, one_line(text), sent.at)
+    assert Message.decode(sent.encode().encode()) == Message(
+        action, rank, reason, one_line(text), sent.at
+    )
 
 
-@given(st.binary() | json_values.map(lambda value: json.dumps(value).encode()) | st.just(b"[" * 9000))
+@given(
+    st.binary() | json_values.map(lambda value: json.dumps(value).encode()) | st.just(b"[" * 9000)
+)
 def test_whatever_else_is_in_the_store_means_abort(data):
     message = Message.decode(data)
     assert message.action is Action.ABORT and message.text.isprintable()

@@ -6,11 +6,10 @@ import json
 import sys
 from pathlib import Path
 
-from support.launcher import run
-
 import nccl_teardown as nt
 from nccl_teardown._cli import run as run_command
 from nccl_teardown.integrations import lightning, megatron, megatron_bridge
+from support.launcher import run
 
 HERE = Path(__file__).parent
 

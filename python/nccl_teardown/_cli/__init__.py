@@ -20,7 +20,9 @@ def main(arguments: list[str] | None = None) -> int:
         prog="nccl-teardown",
         description="Tear down NCCL communicators and torch process groups under a deadline.",
     )
-    parser.add_argument("--version", action="version", version=sys.modules["nccl_teardown"].__version__)
+    parser.add_argument(
+        "--version", action="version", version=sys.modules["nccl_teardown"].__version__
+    )
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary)

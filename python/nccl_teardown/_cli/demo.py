@@ -53,7 +53,9 @@ def _process_groups(rank: Rank, *, stuck: bool) -> bool:
     torch.cuda.synchronize()
     rank.meet()
     if not stuck:
-        return _show(rank, "Healthy torch process groups", destroy_process_group(), Outcome.DESTROYED)
+        return _show(
+            rank, "Healthy torch process groups", destroy_process_group(), Outcome.DESTROYED
+        )
     if rank.rank == 0:
         dist.all_reduce(tensor, group=group, async_op=True)
     report = destroy_process_group(timeout=10, grace=1)
@@ -74,7 +76,9 @@ def _rank_main(folder: str) -> int:
 
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="nccl-teardown demo", description=f"Experimental. {__doc__}")
+    parser = argparse.ArgumentParser(
+        prog="nccl-teardown demo", description=f"Experimental. {__doc__}"
+    )
     parser.add_argument("--simulated", action="store_true", help="even if there are two GPUs")
     options = parser.parse_args(arguments)
     try:
@@ -83,7 +87,9 @@ def main(arguments: list[str]) -> int:
     except RuntimeError as error:
         parser.exit(1, f"{parser.prog}: {error}\n")
     version = libraries.version_text(libraries.load())
-    print(f"NCCL {version}, two ranks, on {'a simulated device' if simulated else 'GPUs'}", flush=True)
+    print(
+        f"NCCL {version}, two ranks, on {'a simulated device' if simulated else 'GPUs'}", flush=True
+    )
 
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-W", "ignore", "-m", __name__, folder]

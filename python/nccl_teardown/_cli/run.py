@@ -80,7 +80,9 @@ def _parser() -> argparse.ArgumentParser:
         if name == _SWITCH:
             parser.add_argument(_flag(name), action="store_const", const="1", help=summary)
         else:
-            parser.add_argument(_flag(name), metavar="VALUE", help=f"{summary} (default: {default})")
+            parser.add_argument(
+                _flag(name), metavar="VALUE", help=f"{summary} (default: {default})"
+            )
     return parser
 
 
@@ -97,7 +99,9 @@ def split(arguments: list[str]) -> tuple[list[str], list[str]]:
     return arguments[:index], arguments[index:]
 
 
-def settings_from(flags: Mapping[str, str | None], environment: Mapping[str, str]) -> runner.Settings:
+def settings_from(
+    flags: Mapping[str, str | None], environment: Mapping[str, str]
+) -> runner.Settings:
     """Raises ValueError, naming the flag or the variable."""
     known = {PREFIX + name.upper() for name in OPTIONS}
     for variable in environment:

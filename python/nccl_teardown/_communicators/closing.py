@@ -39,5 +39,11 @@ class Closing:
             cause = self._cause or Cause(Reason.INTERRUPTED, "another call asked for an abort")
             reason, detail = cause.reason, cause.detail or detail
         return Result(
-            self._name, self._mode, outcome, reason, seconds, detail, error if error.is_error else None
+            self._name,
+            self._mode,
+            outcome,
+            reason,
+            seconds,
+            detail,
+            error if error.is_error else None,
         )

@@ -138,7 +138,9 @@ class Communicator:
             return phase is Phase.READY and error is NcclResult.SUCCESS
 
         if not poll(settled, Deadline.after(limit)):
-            raise TimeoutError(f"{self.name} is not ready after {limit:g} s: has every rank joined?")
+            raise TimeoutError(
+                f"{self.name} is not ready after {limit:g} s: has every rank joined?"
+            )
 
     @property
     def handle(self) -> int:

@@ -84,6 +84,11 @@ class Act:
         deadline = Deadline.after(seconds)
         return all(call.wait(deadline) for steps in self._calls.values() for *_, call in steps)
 
+    def unreleased(self) -> list[Call[Cause | None]]:
+        return [
+            call for steps in self._calls.values() for *_, call in steps if not call.succeeded()
+        ]
+
     def nccl_is_stuck(self) -> bool:
         steps = (step for steps in self._calls.values() for step in steps)
         return any(kind.is_nccl and not call.done() for kind, _, call in steps)
@@ -93,7 +98,9 @@ class Act:
         results = [_result(target, began, *step) for step in self._calls[target.key]]
         worst = min(results, key=lambda result: _WORST_FIRST.index(result.outcome))
         seconds = max(result.seconds for result in results)
-        return Result(worst.name, worst.requested, worst.outcome, worst.reason, seconds, worst.detail)
+        return Result(
+            worst.name, worst.requested, worst.outcome, worst.reason, seconds, worst.detail
+        )
 
 
 def _result(

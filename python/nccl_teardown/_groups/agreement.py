@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -53,17 +54,23 @@ class Agreement:
         self._began = time.monotonic()
         self._next_look = 0.0
         self._listener: Call[Verdicts] | None = None
-        self._arrival = Call(self._arrive)
-        self._calls: list[Call[Any]] = [self._arrival]
         self._early: Message | None = None  # A reason to stop waiting, found along the way.
+        self._arrival = self._world_look = Call(self._arrive)
+        self._next_world_look = self._began + 1
+        self._calls: list[Call[Any]] = [self._arrival]
 
     # These run inside calls.
 
     def _arrive(self) -> None:
         self._session.join()
-        ended = None if self._world else self._session.read(f"{WORLD}/verdict")
+        if not self._world:
+            self._look_at_world()
         for ballot in self._ballots:
             ballot.arrive()
+
+    def _look_at_world(self) -> None:
+        """A peer that has aborted the world will come to no subgroup's ballot."""
+        ended = self._session.read(f"{WORLD}/verdict")
         if ended is not None and ended.action is Action.ABORT:
             self._early = ended
 
@@ -83,7 +90,8 @@ class Agreement:
     def _vote(self, objections: Mapping[str, Cause]) -> None:
         if self._world:
             alone = Cause(Reason.PEER_ABORTED, "it had aborted this group earlier")
-            self._world.vote(dict.fromkeys(self._session.aborted, alone) | dict(objections))
+            earlier = self._session.aborted - self._ballot_of.keys()  # A name can come back.
+            self._world.vote(dict.fromkeys(earlier, alone) | dict(objections))
             return
         for key, ballot in self._ballot_of.items():
             if key in objections:
@@ -110,6 +118,10 @@ class Agreement:
         return next((call.error for call in self._calls if call.done() and call.error), None)
 
     def _must_stop(self) -> bool:
+        # For the world one look is enough: it leaves a connection open for forcing the verdict.
+        if time.monotonic() >= self._next_world_look and self._world_look.done():
+            self._next_world_look = math.inf if self._world else time.monotonic() + 1
+            self._world_look = Call(self._look_at_world)
         if self._early is None and self._session.failure is not None:
             self._early = self._session.failure
         if self._early is None and (cause := self._interruption()):
@@ -153,6 +165,9 @@ class Agreement:
             self._listener = self._start(self._listen)
         return self._must_stop() or (self._listener is not None and self._listener.done())
 
+    def _heard(self) -> Verdicts | None:
+        return self._listener and self._listener.value
+
     def cast(self, objections: Mapping[str, Cause], until: Deadline) -> Call[Verdicts] | None:
         """Votes. Returns the call that waits for the verdicts, or None if it is too late to vote."""
         # In turn, so that a healthy teardown needs one connection.
@@ -168,11 +183,14 @@ class Agreement:
             self.announce(objections)
             return {key: self._abort(cause) for key, cause in objections.items()}
 
-        patience = min(_STOCK_PATIENCE, until.remaining() / 2)
+        # Following a stock peer commits everyone, so any third rank gets time to object first.
+        patience = until.remaining() / 2
+        if self._session.size == 2:
+            patience = min(patience, _STOCK_PATIENCE)
         if listener := self.cast(objections, until):
             listener.wait(until, lambda: self._must_stop() or self._sees_stock_peer(patience))
-        if self._listener is not None and self._listener.succeeded() and self._listener.value:
-            return self._listener.value
+        if heard := self._heard():
+            return heard
 
         error = self._broken()
         cause = Cause(Reason.STORE_LOST, describe(error)) if error else _MISSING
@@ -180,8 +198,8 @@ class Agreement:
         if self._early is None and not objections and self._stock_peer_waits():
             proposal = Message(Action.FOLLOW, self._session.rank)
         forced = self._start(lambda: self._collect(lambda ballot: ballot.decide(proposal)))
-        if forced.wait(Deadline.after(slack)) and forced.value:
-            verdicts: Verdicts = forced.value
+        forced.wait(Deadline.after(slack), self._heard)
+        if verdicts := forced.value or self._heard():
             return verdicts
         if proposal.reason is Reason.PEER_MISSING:
             proposal = self._abort(_SILENT)
@@ -194,7 +212,9 @@ class Agreement:
         cause_of = {self._ballot_of[key]: cause for key, cause in objections.items()}
         if self._world:
             cause_of[self._world] = causes[0]
-        self._start(lambda: self._collect(lambda ballot: ballot.decide(self._abort(cause_of[ballot]))))
+        self._start(
+            lambda: self._collect(lambda ballot: ballot.decide(self._abort(cause_of[ballot])))
+        )
 
     def leave(self, deadline: Deadline) -> Call[None]:
         """Starts this rank's last requests. The call ends when the store is no longer needed."""
@@ -205,7 +225,9 @@ class Agreement:
             for call in calls:
                 call.wait(linger)
             if self._world and self._broken() is None:
-                self._session.mark_used()
+                verdict = self._session.verdict
+                if verdict is None or verdict.action is not Action.FOLLOW:
+                    self._session.mark_used()  # A stock peer would not use the fresh prefix.
                 self._session.sign_off(WORLD, self._world.arrivals, linger)
 
         return Call(sign_off)

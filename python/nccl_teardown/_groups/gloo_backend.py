@@ -36,8 +36,10 @@ def free(
             except RuntimeError as error:
                 cause = Cause(Reason.PEER_ABORTED, describe(error))
             else:
-                backend.shutdown()
-                return None
+                # The barrier does not cover a receive, which only closing releases. A second one
+                # shows that every peer is past the first, so closing cannot fail theirs.
+                cause, second = None, backend.barrier(dist.BarrierOptions())
+                poll(lambda: second.is_completed() or unless(), grace_end)
 
     _close_connections(backend)
     poll(backend.barrier(dist.BarrierOptions()).is_completed, Deadline.after(LONGEST))

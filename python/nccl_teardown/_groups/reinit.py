@@ -6,7 +6,9 @@ its peers would read their addresses from the last world. So a later world gets 
 
 from __future__ import annotations
 
+import contextlib
 import os
+import threading
 
 from .._calls import Call
 from .._patching import Patches
@@ -16,10 +18,11 @@ from . import torch_internals as internals
 from .torch_internals import Store
 
 _MARK_LIMIT = 10.0
+_KEEP_LIMIT = 30.0
 
 _patches: Patches | None = None
 _marking: Call[None] | None = None
-_server: Store | None = None
+_keeper: threading.Timer | None = None
 _avoids_last_attempt = False
 
 
@@ -68,9 +71,14 @@ def expect_mark(marking: Call[None]) -> None:
 
 
 def keep_serving(store: Store) -> None:
-    """Keeps a server that torch started alive for the next init, which then shares it.
+    """Keeps a server that torch started alive for a while, so that the next init shares it.
 
     A peer that is ahead may have connected to it for that init already.
     """
-    global _server
-    _server = internals.base_store(store)
+    global _keeper
+    if _keeper is not None:
+        _keeper.cancel()
+    _keeper = threading.Timer(_KEEP_LIMIT, [internals.base_store(store)].clear)
+    _keeper.daemon = True
+    with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
+        _keeper.start()

@@ -17,7 +17,7 @@ from . import devices
 from . import torch_internals as internals
 from .request import Request
 from .target import Target
-from .teardown import GroupTeardown
+from .teardown import GroupTeardown, count_leaks
 
 # A teardown keeps its own deadline. This is for one whose thread is stuck inside torch.
 _BACKSTOP = 0.25
@@ -54,7 +54,9 @@ def _start(request: Request) -> tuple[list[_Running], list[str]]:
             if owner is None:
                 targets.append(Target.of(group, request.mode_of(group)))
             elif _policy.cause_to_abort(request.mode_of(group), request.error):
-                owner.teardown.interrupt(Cause(Reason.INTERRUPTED, "another call asked for an abort"))
+                owner.teardown.interrupt(
+                    Cause(Reason.INTERRUPTED, "another call asked for an abort")
+                )
             names.append(owner.names[id(group)] if owner else targets[-1].name)
         if not targets:
             return others, names
@@ -69,6 +71,7 @@ def tear_down(request: Request, interruption: Callable[[], Cause | None] = lambd
     """Returns by the request's deadline. `interruption()` is polled, and turns it into an abort."""
     began = time.monotonic()
     limit = Deadline.after((request.peer_timeout or 0) + request.budget.timeout + _BACKSTOP)
+    leaks = count_leaks()
     entries, names = _start(request)
     del request
     report = Report()
@@ -89,5 +92,6 @@ def tear_down(request: Request, interruption: Callable[[], Cause | None] = lambd
         report.notes += part.notes
         report.phases, report.rank = dict(part.phases), part.rank
     report.results.sort(key=lambda result: names.index(result.name))
+    report.earlier_leaks = min(leaks, count_leaks())  # This teardown may have released some.
     report.seconds = time.monotonic() - began
     return Ending(report, any(entry.teardown.discarded_work for entry in entries))

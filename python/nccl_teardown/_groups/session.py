@@ -69,8 +69,9 @@ class Session:
         return holder == self._claim.encode()
 
     def mark_used(self) -> None:
-        # The world's store is the one that init was given, under the group's name.
-        reinit.mark_used(self.client.shared.underlying_store, self.join())
+        generation = self.join()
+        with self.client.as_given_to_init() as store:
+            reinit.mark_used(store, generation)
 
     def count(self, name: str, add: int = 0) -> int:
         return self.client.add(self.key(name), add)

@@ -76,6 +76,12 @@ class StoreClient:
         if not self._closed.is_set():
             self._idle.append(store)
 
+    @contextlib.contextmanager
+    def as_given_to_init(self) -> Iterator[Store]:
+        """The store without the prefix that torch added for the world group."""
+        with self._borrow() as store:
+            yield (store if self._namespace is None else self.shared).underlying_store
+
     def add(self, key: str, amount: int) -> int:
         with self._borrow() as store:
             return int(store.add(_ROOT + key, amount))

@@ -28,9 +28,18 @@ _GRAPH_PATIENCE = 2.0
 _STORE_PATIENCE = 0.5
 _LEAVE_LIMIT = 2.5
 _DROP_LIMIT = 1.0
+# A reset that takes longer goes on beside the rest, which may be what it is waiting for.
+_RESET_LIMIT = 0.5
 # Kept back from the timeout for clearing the registries and returning.
 _MARGIN = 0.05
 _UNCHECKED = Cause(Reason.PEER_MISSING, "a peer used torch's own destroy_process_group")
+
+# The frees, in any teardown of this process, that had not succeeded by their deadline.
+_leaks: list[Call[Cause | None]] = []
+
+
+def count_leaks() -> int:
+    return sum(not call.succeeded() for call in _leaks)
 
 
 class GroupTeardown:
@@ -96,9 +105,11 @@ class GroupTeardown:
         deadline = Deadline(self.deadline.at - min(_MARGIN, self._budget.timeout / 10))
         grace_end = min(grace_end, deadline)
 
+        if agreement and not graceful:
+            agreement.announce(objections)
         if request.graphs:
             with self._phase("graphs"):
-                self._reset_graphs(request.graphs, deadline.within(max(grace, _STORE_PATIENCE)))
+                self._reset_graphs(request.graphs, deadline.within(_RESET_LIMIT))
         verdicts: Verdicts = {}
         if graceful:
             with self._phase("drain"):
@@ -109,11 +120,9 @@ class GroupTeardown:
                 undrained = drain.wait(wanted, until, is_over)
             with self._phase("agree"):
                 if agreement:
-                    slack = min(_STORE_PATIENCE, (deadline.at - grace_end.at) / 4)
+                    slack = min(_STORE_PATIENCE, max(deadline.at - grace_end.at, 0.2) / 4)
                     verdicts = agreement.settle(objections | undrained, grace_end, slack)
                 objections |= self._unexplained(undrained, verdicts)
-        elif agreement:
-            agreement.announce(objections)
 
         leaving = agreement and agreement.leave(deadline)
         cause_for = functools.partial(self._cause_for, objections, verdicts)
@@ -132,6 +141,7 @@ class GroupTeardown:
             wake = proxy_waker(library) if library and request.wake_proxies else None
             self._await_frees(act, deadline, wake)
         results = [act.result(target, self._began) for target in targets]
+        _leaks.extend(act.unreleased())
         del drain, act, cause_for, targets, request
         with self._phase("clear"):
             self._clear(results, leaving, deadline)
@@ -169,9 +179,8 @@ class GroupTeardown:
             graphs.reset(doomed)
 
         call = Call(reset)
-        if not call.wait(deadline) or call.error:
-            why = describe(call.error) if call.error else "it is stuck"
-            self._report.notes.append(f"could not reset a CUDA graph: {why}")
+        if call.wait(deadline) and call.error:
+            self._report.notes.append(f"could not reset a CUDA graph: {describe(call.error)}")
 
     def _await_frees(self, act: Act, deadline: Deadline, wake: Callable[[], None] | None) -> None:
         patience = deadline.within(min(_GRAPH_PATIENCE, deadline.remaining() / 2))

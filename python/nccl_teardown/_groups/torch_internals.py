@@ -156,7 +156,9 @@ def mark_finalized(backend: Backend) -> None:
     torch's C++ log level is raised for those milliseconds.
     """
     try:
-        level = ctypes.c_int.in_dll(ctypes.CDLL(_library_path("libc10.so")), "FLAGS_caffe2_log_level")
+        level = ctypes.c_int.in_dll(
+            ctypes.CDLL(_library_path("libc10.so")), "FLAGS_caffe2_log_level"
+        )
     except (OSError, ValueError):
         level = ctypes.c_int()
     if not _log_level_lock.acquire(timeout=1):

@@ -41,9 +41,11 @@ class Hook:
         timeout: float,
         always: bool,
         is_save: bool = False,
+        unsaved: Callable[[], bool] = lambda: False,
     ) -> None:
         self._name, self._function, self._timeout = name, function, timeout
         self._always, self._is_save = always, is_save
+        self._unsaved = unsaved  # Whether skipping it would lose a save.
         self._call: Call[object] | None = None
         self._began = 0.0
         _watch_exit()
@@ -59,6 +61,8 @@ class Hook:
         with _lock:
             if self._call is None:
                 if not (success or self._always):
+                    if self._unsaved():
+                        return HookResult(self._name, "failed", 0.0, "it needs every rank")
                     return HookResult(self._name, "skipped", 0.0)
                 self._began = time.monotonic()
                 self._call = Call(functools.partial(_call, self._function, devices.current()))
@@ -67,7 +71,9 @@ class Hook:
         seconds = time.monotonic() - self._began
         if not ended:
             _overran.append(self)
-            return HookResult(self._name, "overran", seconds, f"still running after {seconds:.1f} s")
+            return HookResult(
+                self._name, "overran", seconds, f"still running after {seconds:.1f} s"
+            )
         if self._call.error is not None:
             return HookResult(self._name, "failed", seconds, describe(self._call.error))
         return HookResult(self._name, "finished", seconds)
@@ -114,6 +120,7 @@ def _watch_exit() -> None:
 
 def _main_thread_ended() -> None:
     finish_saves(success=_exit.uncaught() is None)
+    _exit.fail_forked_child()
     if any(hook._call is not None and not hook._call.done() for hook in _overran):
         _exit.arm(_exit.FINALIZE_LIMIT, 1)  # Python is about to wait for that save's thread.
 

@@ -18,7 +18,7 @@ from .._policy import ABORT_RESERVE, Budget, Cause
 from .._report import HookResult, Outcome, Reason, Report, Result, log, lost_saves
 from . import hooks
 from .options import Options
-from .preemption import Preemption
+from .preemption import SIGTERM_EXIT_CODE, Preemption
 from .supervisor import supervisor
 
 
@@ -86,6 +86,7 @@ class Job:
             self.report.phases, self.report.seconds = report.phases, report.seconds
         self.report.hooks += report.hooks
         self.report.notes += report.notes
+        self.report.earlier_leaks = report.earlier_leaks
         if lost_saves(report.hooks):
             self._parts.append(report)
 
@@ -157,8 +158,10 @@ class Job:
     def _fail(self, error: BaseException, *, show: bool = True) -> None:
         # `except Exception: sys.exit(1)` hides the error that peers should hear of.
         cause = (error.__context__ or error) if isinstance(error, SystemExit) else error
-        if show and not isinstance(error, SystemExit):
-            self._show(self.report.rank, error)
+        # torchrun's SIGTERM can cut into the `finally` of an exception that nobody has seen yet.
+        shown = cause if self._time_left() is not None else error
+        if show and not isinstance(shown, SystemExit):
+            self._show(self.report.rank, shown)
         self._tell_peers(cause)
         self.run_hooks(success=False)
         self._tear_down(None if isinstance(error, PeerFailedError) else error)
@@ -197,8 +200,8 @@ class Job:
         """
         try:
             self._tell_peers(error or SystemExit(code))
-            if lost_saves(self.run_hooks(success=False)):
-                code = code or 1
+            if any(hook.status != "finished" for hook in self.run_hooks(success=False)):
+                code = code or SIGTERM_EXIT_CODE
             left = (Outcome.ABANDONED, Reason.PROCESS_EXIT, 0.0, "freed by the end of the process")
             names = map(internals.name_of, internals.groups())
             self.report.results += [Result(name, "auto", *left) for name in names]

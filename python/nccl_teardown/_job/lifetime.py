@@ -21,14 +21,19 @@ class Lifetime:
     were registered after this have ended, because those may still use them.
     """
 
-    def __init__(self, job: Job, *, exit_timeout: float = EXIT_TIMEOUT, stuck_code: int = 0) -> None:
+    def __init__(
+        self, job: Job, *, exit_timeout: float = EXIT_TIMEOUT, stuck_code: int = 0
+    ) -> None:
         self._job, self._exit_timeout, self._stuck_code = job, exit_timeout, stuck_code
         # Non-zero if the end failed although the program had not.
         self.failure_code = 0
         atexit.register(self._finish, None)
 
-    def main_ended(self, error: BaseException | None) -> None:
-        """Call when the program's main function has ended, with what ended it."""
+    def main_ended(self, error: BaseException | None, *, fatal: bool = True) -> None:
+        """Call when the program's main function has ended, with the error that it met.
+
+        If that may have been caught, it is not `fatal`, and the exit is not put under the timer.
+        """
         job = self._job
         if not job.is_open:
             return
@@ -41,15 +46,15 @@ class Lifetime:
                 self._fail(exit_code(error) or 1)
         # A child of multiprocessing may leave without running atexit.
         if error or lost_saves(job.report.hooks) or multiprocessing.parent_process():
-            self._finish(error)
+            self._finish(error, fatal)
         else:
             job.leave_open()
 
-    def _finish(self, error: BaseException | None) -> None:
+    def _finish(self, error: BaseException | None, fatal: bool = True) -> None:
         job = self._job
         if not job.is_open:
             return
-        code = exit_code(error)
+        code = exit_code(error) if fatal else 0
         try:
             job.finish(error)
         except BaseException as late:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 
 from .._calls import Call, poll
-from .._errors import PeerFailedError
+from .._errors import PeerFailedError, describe
 from .._groups import identity
 from .._groups.ballot import Ballot
 from .._groups.messages import Action, Message
@@ -25,7 +25,7 @@ class Monitor:
 
     Each rank watches the next one, so its traffic does not depend on the size of the world. That
     rank is dead if its process is gone or, where that cannot be seen, if it has been silent for
-    `silence`. This is looked at only while a teardown is waiting for late peers.
+    `silence`. This is looked at only while some rank is waiting for its peers.
     """
 
     def __init__(
@@ -33,18 +33,26 @@ class Monitor:
     ) -> None:
         self.session = session
         session.enrols = True
-        # Keeps the store's total load from all monitors near 3,000 requests a second.
+        # Keeps the store's total load from all monitors near 4,000 requests a second.
         self._interval = min(max(session.size / 1000, 0.2), 8.0)
         self._silence = max(silence, 5 * max(self._interval, 1.0))
         self._on_failure = on_failure
         self._heard: tuple[int, float] | None = None
         self._farewell: Call[None] | None = None
-        self._announced = False
+        self._announced = self._world_is_ending = False
         self._lock = threading.RLock()
         self._stop = threading.Event()
         self._call = Call(self._watch)
 
     def _watch(self) -> None:
+        try:
+            self._poll()
+        except Exception as error:
+            if not self._stop.is_set() and self.session.verdict is None:
+                text = f"peers' failures will go unnoticed, as the store is gone: {describe(error)}"
+                log(logging.WARNING, self.session.rank, text)
+
+    def _poll(self) -> None:
         session = self.session
         next_beat = 0.0
         while session.verdict is None:
@@ -52,6 +60,7 @@ class Monitor:
                 next_beat = time.monotonic() + 1.0
                 session.join()
                 session.count(f"beat/{session.rank}", 1)
+                self._world_is_ending = session.count(f"{WORLD}/arrived") > 0
             failure = session.read(_FAILURE) or self._look_for_death()
             if failure is not None:
                 if peer := self._learn(failure):
@@ -66,7 +75,7 @@ class Monitor:
 
     def _look_for_death(self) -> Message | None:
         session = self.session
-        if not session.waiting:
+        if not (session.waiting or self._world_is_ending):
             self._heard = None
             return None
         peer = (session.rank + 1) % session.size
@@ -84,7 +93,11 @@ class Monitor:
         return self._post(Message(Action.ABORT, peer, Reason.ERROR, text))
 
     def _post(self, failure: Message) -> Message:
-        first = self.session.write_once(_FAILURE, failure)
+        # A peer that aborted over an exception is the likely cause of this rank's own.
+        vote = self.session.read(f"{WORLD}/verdict")
+        first = self.session.write_once(
+            _FAILURE, vote if vote and vote.is_failure and vote.rank != failure.rank else failure
+        )
         Ballot(self.session, WORLD, self.session.size).decide(first)
         return first
 

@@ -14,10 +14,10 @@ from .. import _core, _exit
 from .._calls import Call
 from .._errors import describe, exit_code
 from .._patching import Function, Patches
-from .._policy import Deadline
+from .._policy import LONGEST, Deadline
 from .._report import log
 
-EXIT_CODE = 128 + signal.SIGTERM
+SIGTERM_EXIT_CODE = 128 + signal.SIGTERM
 
 _active: list[Preemption] = []
 
@@ -56,7 +56,10 @@ class Preemption:
     def _chain(self, theirs: Any) -> None:
         self._set_handler(signal.SIGTERM, theirs if theirs == signal.SIG_IGN else self._handle)
         self._theirs = theirs
-        _core.watch_sigterm(self.limit)
+        _core.watch_sigterm(self.limit if self._is_fatal() else LONGEST)
+
+    def _is_fatal(self) -> bool:
+        return self._enforce or not callable(self._theirs)
 
     def _signal(self, original: Function, signalnum: int, handler: Any) -> Any:
         valid = callable(handler) or handler in (signal.SIG_DFL, signal.SIG_IGN)
@@ -82,7 +85,7 @@ class Preemption:
             if not callable(self._theirs):
                 if self.pending is not None:
                     return  # A second signal must not cut the first one's clean-up short.
-                self.pending = SystemExit(EXIT_CODE)
+                self.pending = SystemExit(SIGTERM_EXIT_CODE)
                 raise self.pending
             self._theirs(signalnum, frame)
         except SystemExit as request:
@@ -99,36 +102,39 @@ class Preemption:
         return max(self.limit * fraction - _core.sigterm_age(), 0.0)
 
     def _watch(self) -> None:
-        while _core.sigterm_age() < 0:
-            if self._stopped.wait(0.2):
-                return
-        _core.acknowledge_sigterm()
-        theirs = self._theirs
-        fatal = self._enforce or not callable(theirs)
-        if fatal:
-            _exit.arm(self._until(1), EXIT_CODE)
+        while not self._stopped.wait(0.2):
+            if _core.sigterm_age() >= 0:
+                _core.acknowledge_sigterm()
+                self._see_it_through()
 
+    def _see_it_through(self) -> None:
+        theirs, fatal = self._theirs, self._is_fatal()
+        if fatal:
+            _exit.arm(self._until(1), SIGTERM_EXIT_CODE)
         patience = self._until(0.25) if callable(theirs) else min(self._until(0.25), 1.0)
         if not self._handled.wait(patience):
-            code = self._call_aside(theirs) if callable(theirs) else EXIT_CODE
-            if code is not None or not self._handled.wait(self._until(0.5)):
+            code = self._call_aside(theirs) if callable(theirs) else SIGTERM_EXIT_CODE
+            if code is not None or (fatal and not self._handled.wait(self._until(0.5))):
                 log(logging.WARNING, None, "SIGTERM came while the main thread was blocked")
-                self._finish(EXIT_CODE if code is None else code)
-        if fatal and not self._stopped.wait(self._until(0.95)):
+                self._finish(SIGTERM_EXIT_CODE if code is None else code)
+        if self._stopped.wait(self._until(0.95 if fatal else 0.7)):
+            return
+        if fatal:
             log(logging.ERROR, None, f"still running {self.limit:g} s after SIGTERM")
-            self._finish(EXIT_CODE)
+            self._finish(SIGTERM_EXIT_CODE)
+        elif not self.deferring:  # The program has chosen to go on, so its end is in no hurry.
+            self._handled.clear()
+            _core.forget_sigterm()
 
     def _finish(self, code: int) -> None:
-        _exit.arm(self._until(1), EXIT_CODE)
+        _exit.arm(self._until(1), SIGTERM_EXIT_CODE)
         self._end(code)
 
     def _call_aside(self, theirs: Function) -> int | None:
         """Runs the program's handler here. Returns the exit code if it asked for one."""
         self._called_aside = True
         call = Call(lambda: theirs(signal.SIGTERM, None))
-        if not call.wait(Deadline.after(self._until(0.9))):
-            return EXIT_CODE if not self._handled.is_set() else None
-        if call.error is None:
+        if not call.wait(Deadline.after(self._until(0.9))) or call.error is None:
             return None
         if not isinstance(call.error, SystemExit):
             log(logging.ERROR, None, f"the SIGTERM handler raised {describe(call.error)}")

@@ -24,6 +24,9 @@ from . import hooks, world
 from .monitor import Monitor
 from .options import Options
 
+# For a subgroup that is destroyed during an exception, while its peers may be blocked.
+_HURRIED_GRACE = 2.0
+
 
 class Supervised(Protocol):
     """What the supervisor needs from the outermost guard."""
@@ -141,9 +144,11 @@ class Supervisor:
         # be all that keeps the peers from hearing of it. Neither waits for late ranks.
         on_main = threading.current_thread() is threading.main_thread()
         patient = on_main and world.handling_failure() is None
+        hurried = groups is not None and on_main and not patient
         return Request.checked(
             groups,
             timeout=options.teardown_timeout,
+            grace=min(_HURRIED_GRACE, options.teardown_timeout / 2) if hurried else None,
             error=error,
             peer_timeout=options.peer_timeout if patient else None,
             wake_proxies=options.wake_proxies,
@@ -156,7 +161,8 @@ class Supervisor:
         job = self.job
         request = self.request(groups, error)
         if within is not None and within < request.budget.timeout:
-            request = dataclasses.replace(request, budget=Budget.of(within))
+            grace = min(Budget.of(within).grace, request.budget.grace)
+            request = dataclasses.replace(request, budget=Budget(within, grace))
         ending = world.end(request, job.interruption) if job else world.end(request)
         if job is not None:
             job.record(ending.report)

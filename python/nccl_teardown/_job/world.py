@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -14,7 +15,7 @@ from .._groups import session as sessions
 from .._groups import torch_internals as internals
 from .._groups.request import Request
 from .._policy import Cause, Modes, Seconds
-from .._report import Report
+from .._report import Report, log
 from . import hooks
 
 
@@ -23,7 +24,9 @@ def handling_failure() -> BaseException | None:
     return _policy.failure(sys.exc_info()[1] or _exit.uncaught())
 
 
-def end(request: Request, interruption: Callable[[], Cause | None] = lambda: None) -> running.Ending:
+def end(
+    request: Request, interruption: Callable[[], Cause | None] = lambda: None
+) -> running.Ending:
     if request.groups is not None or internals.world() is None:
         return running.tear_down(request, interruption)
     began = time.monotonic()
@@ -34,6 +37,9 @@ def end(request: Request, interruption: Callable[[], Cause | None] = lambda: Non
     success = error is None and (session is None or session.failure is None)
     del session
     results = hooks.run(success=success, cut_off=lambda: interruption() is not None)
+    if skipped := [hook.name for hook in results if hook.status == "skipped"]:
+        # The exception may yet be caught, and then nothing else would tell of this.
+        log(logging.WARNING, None, f"skipped because of an error: {', '.join(skipped)}")
     ending = running.tear_down(dataclasses.replace(request, error=error), interruption)
     ending.report.hooks = results
     ending.report.seconds = time.monotonic() - began

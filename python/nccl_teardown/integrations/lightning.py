@@ -8,13 +8,15 @@ import logging
 from typing import Any, Literal
 
 from .. import _exit, _policy
+from .._calls import Call
 from .._errors import describe
+from .._groups import devices
 from .._groups import torch_internals as internals
 from .._job.job import Job
 from .._job.lifetime import Lifetime
 from .._job.options import Options
 from .._job.supervisor import supervisor
-from .._policy import Seconds
+from .._policy import Deadline, Seconds
 from .._report import log
 
 __all__ = ["TeardownCallback"]
@@ -33,6 +35,8 @@ if not _BASES:
 
 # What ended the last fit, validate, test or predict in this process.
 _error: BaseException | None = None
+_job: Job | None = None
+_DEVICE_PATIENCE = 5.0
 
 
 class TeardownCallback(*_BASES):  # type: ignore[misc]
@@ -60,16 +64,33 @@ class TeardownCallback(*_BASES):  # type: ignore[misc]
         )
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        global _error
-        _error = None
+        global _error, _job
+        # Until teardown() says otherwise: in a spawned rank Lightning never calls on_exception.
+        _error = RuntimeError(f"the trainer's {getattr(stage, 'value', stage)} did not finish")
         world = internals.world()
         if supervisor.job is None and world is not None and world.size() > 1:
-            lifetime = Lifetime(Job(self._options, show=lambda rank, error: None))
-            _exit.before_threads_join(lambda: lifetime.main_ended(_exit.uncaught() or _error))
+            _job = Job(self._options, show=lambda rank, error: None)
+            lifetime = Lifetime(_job)
+            _exit.before_threads_join(lambda: _main_thread_ended(lifetime))
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        global _error
+        _error = None
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         global _error
         _error = _policy.failure(exception)
-        if _error is not None and trainer.world_size > 1:
-            # Lightning moves the model to the CPU next, which can block before any traceback shows.
-            log(logging.ERROR, trainer.global_rank, describe(_error))
+        if _error is None or _job is None or not _job.is_open:
+            return
+        log(logging.ERROR, trainer.global_rank, describe(_error))
+        # Lightning moves the model to the CPU next, which would block behind a stuck collective.
+        stuck = devices.current() is not None and not Call(devices.synchronize_all).wait(
+            Deadline.after(_DEVICE_PATIENCE)
+        )
+        if stuck:
+            _job.finish(_error)
+
+
+def _main_thread_ended(lifetime: Lifetime) -> None:
+    uncaught = _exit.uncaught()
+    lifetime.main_ended(uncaught or _error, fatal=uncaught is not None)

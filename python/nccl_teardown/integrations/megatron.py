@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextvars
-import functools
 import sys
 import threading
 import weakref
 from typing import Any
 
 from .._calls import Call
+from .._errors import TeardownError
 from .._groups import devices
 from .._groups import torch_internals as internals
 from .._job import hooks, world
@@ -57,7 +57,9 @@ def _attach(patches: Patches) -> None:
     for name in _SAVE_QUEUES:
         patches.when_imported(
             name,
-            lambda module: patches.wrap(module.AsyncCallsQueue, "schedule_async_request", _schedule),
+            lambda module: patches.wrap(
+                module.AsyncCallsQueue, "schedule_async_request", _schedule
+            ),
         )
 
 
@@ -65,17 +67,25 @@ def _schedule(original: Function, queue: Any, *args: Any, **kwargs: Any) -> Any:
     """Finalizing a save takes collectives, so it can only be done while the peers are well."""
     if queue in _save_hooks:
         _save_hooks[queue].remove()
-    finalize = functools.partial(_finalize, weakref.ref(queue))
+    reference = weakref.ref(queue)
+
+    def unsaved() -> bool:
+        alive = reference()
+        return alive is not None and alive.get_num_unfinalized_calls() > 0
+
+    def finalize() -> None:
+        if (alive := reference()) is not None and unsaved():
+            alive.maybe_finalize_async_calls(blocking=True)
+
     _save_hooks[queue] = hooks.Hook(
-        "Megatron async save", finalize, timeout=hooks.SAVE_TIMEOUT, always=False, is_save=True
+        "Megatron async save",
+        finalize,
+        timeout=hooks.SAVE_TIMEOUT,
+        always=False,
+        is_save=True,
+        unsaved=unsaved,
     )
     return original(queue, *args, **kwargs)
-
-
-def _finalize(reference: weakref.ref[Any]) -> None:
-    queue = reference()
-    if queue is not None and queue.get_num_unfinalized_calls():
-        queue.maybe_finalize_async_calls(blocking=True)
 
 
 def _destroy_model_parallel(original: Function) -> None:
@@ -103,4 +113,8 @@ def _destroy_model_parallel(original: Function) -> None:
     elif reset.error is not None:
         raise reset.error  # Megatron keeps its groups when a callback refuses.
     supervisor.tear_down(groups, error=error, within=deadline.remaining())
-    reset.wait(deadline)
+    # A reset that went on later would clear the state of the next initialize_model_parallel.
+    if not reset.wait(deadline):
+        raise TeardownError("Megatron's teardown callbacks are still running")
+    if reset.error is not None:
+        raise reset.error
