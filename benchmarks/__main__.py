@@ -115,10 +115,7 @@ def main() -> int:
         os.execve(sys.executable, sys.orig_argv, launch.environment(simulated=True))
 
     grid = _grid(parser, options)
-    slow_imports = {"megatron": "megatron.core", "NVRx abort": "nvidia_resiliency_ext.inprocess"}
-    preload = {slow_imports[case.contender] for case in grid if case.contender in slow_imports}
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Or those imports would forbid a fork.
-    processes.context.set_forkserver_preload(["torch", "benchmarks.latency", *preload])
+    processes.context.set_forkserver_preload(["torch", "benchmarks.latency"])
     results: dict[str, Any] = {
         "schema_version": SCHEMA_VERSION,
         "environment": doctor.findings() | {"cores": len(os.sched_getaffinity(0))},

@@ -60,7 +60,7 @@ def _trial(case: Case, number: int) -> dict[str, Any] | None:
 
 
 def measure(case: Case, repeats: int, allowance: float) -> dict[str, Any]:
-    """Stops at the first hang or error, and after three trials once `allowance` seconds are used."""
+    """Stops at the first hang or error, and after three trials once `allowance` is used up."""
     row: dict[str, Any] = dataclasses.asdict(case) | {"status": "ok", "cut_off": case.cut_off}
     trials: list[dict[str, Any]] = []
     enough = Deadline.after(allowance)

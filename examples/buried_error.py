@@ -1,6 +1,6 @@
-"""Teardown is skipped on error, and warnings about that follow the real error.
+"""Teardown is skipped on error, and warnings about that can bury the real error.
 
-torchrun --nproc-per-node 2 buried_error.py                        # ends in leak warnings
+torchrun --nproc-per-node 2 buried_error.py                        # leaks; old torch warns
 torchrun --nproc-per-node 2 -m nccl_teardown run buried_error.py   # only the error
 """
 

@@ -215,5 +215,7 @@ def _result_to_dict(result: Result) -> dict[str, Any]:
 
 def _result_from_dict(data: dict[str, Any]) -> Result:
     code = None if data["nccl_error"] is None else NcclResult(data["nccl_error"])
-    typed = {"outcome": Outcome(data["outcome"]), "reason": Reason(data["reason"])}
-    return Result(**(data | typed | {"nccl_error": code}))
+    outcome, reason = Outcome(data["outcome"]), Reason(data["reason"])
+    return Result(
+        data["name"], data["requested"], outcome, reason, data["seconds"], data["detail"], code
+    )

@@ -1,4 +1,4 @@
-"""The real Lightning and NeMo. They compute on the CPU, beside real NCCL on the simulated device."""
+"""The real Lightning and NeMo. They compute on the CPU, beside NCCL on the simulated device."""
 
 import os
 import sys
@@ -86,9 +86,9 @@ def test_lightning(launcher_with, package, fail):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("fail", [False, True], ids=["fit-then-test", "one-rank-raises"])
-def test_nemo(launcher_with, fail):
+def test_nemo(ranks, fail):
     options = {"package": "lightning.pytorch", "set_up": SET_UP, "fail": fail, "nemo": True}
-    check(launcher_with("torch", "nemo.core")(train, env=NCCL_LOG, **options), fail)
+    check(ranks(train, env=NCCL_LOG, **options), fail)
 
 
 def test_one_process_alone_is_left_as_it_is():

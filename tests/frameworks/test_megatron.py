@@ -16,12 +16,7 @@ INSTALL = docs.example("megatron-core")
 HAS_PRETRAIN = not importlib.metadata.version("megatron-core").startswith("0.16.")
 
 
-@pytest.fixture
-def megatron_ranks(launcher_with):
-    return launcher_with("torch", "megatron.core")
-
-
-def test_its_groups_go_and_come_back_while_the_world_stays(megatron_ranks):
+def test_its_groups_go_and_come_back_while_the_world_stays(ranks):
     def main(install):
         from megatron.core import parallel_state
         from megatron.core.parallel_state import destroy_model_parallel
@@ -45,12 +40,12 @@ def test_its_groups_go_and_come_back_while_the_world_stays(megatron_ranks):
         megatron.uninstall()
         assert (parallel_state.destroy_model_parallel, dist.destroy_process_group) == stock
 
-    for process in megatron_ranks(main, install=INSTALL).succeed(200):
+    for process in ranks(main, install=INSTALL).succeed(200):
         assert "nccl-teardown" not in process.err
 
 
 @pytest.mark.parametrize("caller", ["main", "restart"])
-def test_it_returns_with_a_stuck_tensor_parallel_collective(megatron_ranks, caller):
+def test_it_returns_with_a_stuck_tensor_parallel_collective(ranks, caller):
     def main(caller):
         from megatron.core import parallel_state
 
@@ -75,10 +70,10 @@ def test_it_returns_with_a_stuck_tensor_parallel_collective(megatron_ranks, call
         torch.cuda.synchronize()  # Returns only if the collective was really aborted.
         assert nt.destroy_process_group().clean
 
-    assert "aborted" in megatron_ranks(main, caller=caller).succeed(200)[0].err
+    assert "aborted" in ranks(main, caller=caller).succeed(200)[0].err
 
 
-def test_an_async_save_is_finalized_first(megatron_ranks):
+def test_an_async_save_is_finalized_first(ranks):
     def main(install):
         try:
             from megatron.core.dist_checkpointing.strategies import async_utils as saves
@@ -99,12 +94,12 @@ def test_an_async_save_is_finalized_first(megatron_ranks):
         assert finalized == [rank.index]
         dist.destroy_process_group()
 
-    megatron_ranks(main, install=INSTALL).succeed(200)
+    ranks(main, install=INSTALL).succeed(200)
 
 
 @pytest.mark.skipif(not HAS_PRETRAIN, reason="megatron-core 0.16 does not ship megatron.training")
 @pytest.mark.parametrize("code", [0, 1], ids=["planned-exit", "failure"])
-def test_the_end_of_pretrain_tears_down_the_world(launcher_with, code):
+def test_the_end_of_pretrain_tears_down_the_world(ranks, code):
     def main(install, code):
         from megatron.training import pretrain
 
@@ -123,25 +118,23 @@ def test_the_end_of_pretrain_tears_down_the_world(launcher_with, code):
         finally:
             rank.note(left=dist.is_initialized())
 
-    for process in launcher_with("torch", "megatron.training")(
-        main, install=INSTALL, code=code
-    ).wait(200):
+    for process in ranks(main, install=INSTALL, code=code).wait(200):
         assert (process.code, process.notes) == (code, {"left": False}), process
         assert ("RuntimeError: boom" in process.err) == bool(code)
 
 
-def test_a_moved_attachment_point_is_named_and_nothing_changes(megatron_ranks):
+def test_a_moved_attachment_point_is_named_and_nothing_changes(ranks):
     def main(install):
         import pytest
         from megatron.core import parallel_state
 
         stock = dist.destroy_process_group
         del parallel_state.destroy_model_parallel
-        with pytest.raises(RuntimeError, match="no megatron.core.parallel_state.destroy_model_par"):
+        with pytest.raises(RuntimeError, match=r"no megatron\..*destroy_model_parallel"):
             exec(install)
         assert dist.destroy_process_group is stock
 
-    megatron_ranks(main, size=1, install=INSTALL).succeed(200)
+    ranks(main, size=1, install=INSTALL).succeed(200)
 
 
 @pytest.mark.parametrize("heading", ["megatron-core", "Megatron-Bridge", "Lightning and NeMo"])

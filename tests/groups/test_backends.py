@@ -284,7 +284,7 @@ def test_wrong_arguments_touch_nothing(ranks):
         c10d = dist.distributed_c10d
         kept = c10d._unregister_all_process_groups
         del c10d._unregister_all_process_groups
-        with pytest.raises(RuntimeError, match="has no .*_unregister_all_process_groups"):
+        with pytest.raises(RuntimeError, match=r"has no .*_unregister_all_process_groups"):
             nt.destroy_process_group()
         c10d._unregister_all_process_groups = kept
 

@@ -144,7 +144,7 @@ def test_forked_data_loader_workers_tear_down_nothing(ranks):
         assert sum(batch.item() for batch in loader) == 28
         if (child := os.fork()) == 0:
             dist.destroy_process_group()
-            atexit._run_exitfuncs()  # A full exit would run those of NCCL, which has no fork handler.
+            atexit._run_exitfuncs()  # A full exit would run NCCL's, which cannot fork.
             os._exit(3)
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
         dist.all_reduce(rank.tensor())

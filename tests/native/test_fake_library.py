@@ -77,7 +77,7 @@ def test_an_unusable_library_is_refused_by_name(launcher_with, rccl, tmp_path):
             nt.Communicator.adopt(ctypes.addressof(block))
         with pytest.raises(RuntimeError, match="is not loaded"):
             nt.Communicator.adopt(ctypes.addressof(block), library=rccl)
-        with pytest.raises(RuntimeError, match="no NCCL found.*absent"):
+        with pytest.raises(RuntimeError, match=r"no NCCL found.*absent"):
             nt.unique_id(library="/absent/libnccl.so.2")
         with pytest.raises(RuntimeError, match=r"21701, and 2\.18 or later"):
             nt.unique_id(library=old)

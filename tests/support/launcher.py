@@ -20,7 +20,10 @@ from nccl_teardown._cli import launch, simulate
 TESTS = Path(__file__).parents[1]
 ROOT = TESTS.parent
 # A rank's function may use these names, and its own parameters, but nothing else of its module.
-PREAMBLE = "import os, signal, sys, threading, time\nimport nccl_teardown as nt\nfrom support import rank\n"
+PREAMBLE = """import os, signal, sys, threading, time
+import nccl_teardown as nt
+from support import rank
+"""
 TORCH_PREAMBLE = "import torch\nimport torch.distributed as dist\n"
 # With these variables, `Rank.frees` has NCCL's own record of what was freed.
 NCCL_LOG = {
@@ -32,8 +35,6 @@ NCCL_LOG = {
 
 def child_environment(*, simulated=True, nccl=None):
     variables = simulate.environment(nccl) if simulated else dict(os.environ)
-    # So that a framework that asks for CUDA on import does not spoil the zygote for forking.
-    variables["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     return variables | {"PYTHONPATH": str(TESTS), "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
 
 
@@ -97,15 +98,14 @@ class Rank:
 
     @property
     def frees(self):
-        """The word Destroy or Abort for each communicator that NCCL freed. Fails on a double free."""
+        """Destroy or Abort for each communicator that NCCL freed. Fails on a double free."""
         found = re.findall(r"comm (0x\w+) .* - (Destroy|Abort) COMPLETE", self._read("nccl"))
         assert len(dict(found)) == len(found), f"freed twice: {found}"
         return [how for _, how in found]
 
     def __repr__(self):
-        return (
-            f"\n--- rank {self.index}: code {self.code}, {self.notes}\n{self.out}{self.err[-5000:]}"
-        )
+        output = self.out + self.err[-5000:]
+        return f"\n--- rank {self.index}: code {self.code}, {self.notes}\n{output}"
 
 
 class Zygote:

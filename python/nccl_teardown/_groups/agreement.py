@@ -99,6 +99,10 @@ class Agreement:
             else:
                 ballot.vote({})
 
+    def _open_gates(self) -> None:
+        for ballot in self._ballots:
+            ballot.open_gate()
+
     def _only_unguarded_are_missing(self) -> bool:
         joined = self._session.count("joined")
         if joined >= self._session.size:
@@ -146,7 +150,7 @@ class Agreement:
                 if self._must_stop():
                     return True
                 if deadline.passed():
-                    self._start(lambda: [ballot.open_gate() for ballot in self._ballots])
+                    self._start(self._open_gates)
                     return True
                 stock = self._sees_stock_peer(_STOCK_PATIENCE)
                 if stock or (session.enrols and time.monotonic() >= self._began + grace):
@@ -166,10 +170,10 @@ class Agreement:
         return self._must_stop() or (self._listener is not None and self._listener.done())
 
     def _heard(self) -> Verdicts | None:
-        return self._listener and self._listener.value
+        return self._listener.value if self._listener else None
 
     def cast(self, objections: Mapping[str, Cause], until: Deadline) -> Call[Verdicts] | None:
-        """Votes. Returns the call that waits for the verdicts, or None if it is too late to vote."""
+        """Votes. Returns the call that waits for the verdicts, or None if it is too late."""
         # In turn, so that a healthy teardown needs one connection.
         if not self._arrival.wait(until, self._must_stop) or self._must_stop():
             return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from .. import _core, _policy
 from .._calls import Call, wait_for
@@ -17,9 +17,9 @@ from . import devices, graphs, reinit, stock_peers
 from . import session as sessions
 from . import torch_internals as internals
 from .act import Act
-from .agreement import Agreement, Verdicts
+from .agreement import Agreement
+from .decision import Decision
 from .drain import Drain
-from .messages import Action
 from .request import Request
 from .target import Kind, Target
 
@@ -32,7 +32,8 @@ _DROP_LIMIT = 1.0
 _RESET_LIMIT = 0.5
 # Kept back from the timeout for clearing the registries and returning.
 _MARGIN = 0.05
-_UNCHECKED = Cause(Reason.PEER_MISSING, "a peer used torch's own destroy_process_group")
+# The drain ends this much before grace does, so that the vote reaches the peers within theirs.
+_VOTE_LEAD = 0.25
 
 # The frees, in any teardown of this process, that had not succeeded by their deadline.
 _leaks: list[Call[Cause | None]] = []
@@ -48,15 +49,15 @@ class GroupTeardown:
     def __init__(self, request: Request, targets: list[Target], device: int | None) -> None:
         self._request, self._targets, self._device = request, targets, device
         self._whole_world = request.groups is None
-        self._budget = request.budget
         self._began = time.monotonic()
         self._session = sessions.current()
         self._interruption: Cause | None = None
         self._names = [(target.name, target.mode) for target in targets]
-        self._report = Report(rank=internals.world().rank())  # type: ignore[union-attr]
+        self._rank: int = internals.world().rank()  # type: ignore[union-attr]
+        self._report = Report(rank=self._rank)
         self.discarded_work = False
         # Provisional while late peers are awaited.
-        self.deadline = Deadline.after((request.peer_timeout or 0) + self._budget.timeout)
+        self.deadline = Deadline.after((request.peer_timeout or 0) + request.budget.timeout)
 
     def interrupt(self, cause: Cause) -> None:
         """Stops waiting, and aborts whatever has not been decided yet."""
@@ -68,7 +69,7 @@ class GroupTeardown:
             elapsed = time.monotonic() - self._began
             stuck = (Outcome.ABANDONED, Reason.DEADLINE, elapsed, "a call into torch is stuck")
             results = [Result(name, mode, *stuck) for name, mode in self._names]
-            return Report(results, seconds=elapsed, rank=self._report.rank)
+            return Report(results, seconds=elapsed, rank=self._rank)
         return self._report
 
     @contextlib.contextmanager
@@ -78,100 +79,104 @@ class GroupTeardown:
         self._report.phases[name] = time.monotonic() - start
 
     def run(self) -> None:
-        request, targets = self._request, self._targets
-        library = devices.torch_nccl() if any(t.uses_nccl for t in targets) else None
-        objections = {
-            target.key: cause
-            for target in targets
-            if (cause := _policy.cause_to_abort(target.mode, request.error))
-        }
-        drain = Drain(targets)
-        agreement = self._session and Agreement(
-            self._session,
-            {target.key: target.size for target in targets},
-            whole_world=self._whole_world,
-            interruption=lambda: self._interruption,
-            stock_peer_waits=functools.partial(stock_peers.waiting_in_destroy, library),
-        )
-
-        graceful = len(objections) < len(targets)
-        grace, start = self._budget.grace, self._began
-        if agreement and graceful and request.peer_timeout is not None:
-            with self._phase("peers"):
-                complete = agreement.gather(Deadline.after(request.peer_timeout), grace)
-            grace, start = (grace if complete else min(grace, 0.25)), time.monotonic()
-        grace_end = Deadline(start + grace)
-        self.deadline = Deadline(start + self._budget.timeout)
-        deadline = Deadline(self.deadline.at - min(_MARGIN, self._budget.timeout / 10))
-        grace_end = min(grace_end, deadline)
-
-        if agreement and not graceful:
-            agreement.announce(objections)
-        if request.graphs:
-            with self._phase("graphs"):
-                self._reset_graphs(request.graphs, deadline.within(_RESET_LIMIT))
-        verdicts: Verdicts = {}
-        if graceful:
-            with self._phase("drain"):
-                # Ends early enough for the vote to reach peers whose grace ends with ours.
-                until = Deadline(grace_end.at - min(0.25, grace / 4))
-                is_over = agreement.is_over if agreement else lambda: bool(self._interruption)
-                wanted = {target.key for target in targets} - objections.keys()
-                undrained = drain.wait(wanted, until, is_over)
-            with self._phase("agree"):
-                if agreement:
-                    slack = min(_STORE_PATIENCE, max(deadline.at - grace_end.at, 0.2) / 4)
-                    verdicts = agreement.settle(objections | undrained, grace_end, slack)
-                objections |= self._unexplained(undrained, verdicts)
-
-        leaving = agreement and agreement.leave(deadline)
-        cause_for = functools.partial(self._cause_for, objections, verdicts)
-        aborts_nccl = any(t.uses_nccl and cause_for(t, Kind.NCCL) for t in targets)
-        self.discarded_work = aborts_nccl and drain.work_in_flight()
+        uses_nccl = any(target.uses_nccl for target in self._targets)
+        library = devices.torch_nccl() if uses_nccl else None
+        agreement = self._open_ballots(library)
+        decision = self._decide(agreement)
+        leaving = agreement.leave(self._end) if agreement else None
         with self._phase("free"):
-            act = Act(
-                targets,
-                cause_for,
-                library=library,
-                device=self._device,
-                # Gloo drains now, and needs a moment even if the verdict came late.
-                grace_end=max(grace_end, deadline.within(min(0.5, deadline.remaining() / 2))),
-                interruption=lambda: self._interruption,
-            )
-            wake = proxy_waker(library) if library and request.wake_proxies else None
-            self._await_frees(act, deadline, wake)
-        results = [act.result(target, self._began) for target in targets]
-        _leaks.extend(act.unreleased())
-        del drain, act, cause_for, targets, request
+            results = self._free(decision, library)
+        del agreement  # It holds the store.
         with self._phase("clear"):
-            self._clear(results, leaving, deadline)
+            if leaving is not None:
+                self._leave_store(leaving, results)
+            self._clear(results)
         if self.discarded_work:
             self._report.notes.append("work was in flight, so its output must not be used")
         self._report.seconds = time.monotonic() - self._began
         self._report.results = results
         log_escalations(self._report)
 
-    def _unexplained(self, undrained: dict[str, Cause], verdicts: Verdicts) -> dict[str, Cause]:
-        """A drain that was cut short is not the reason for an abort; what cut it short is."""
-        if self._session is None:
-            return {key: self._interruption or cause for key, cause in undrained.items()}
-        return {
-            key: cause
-            for key, cause in undrained.items()
-            if cause.reason is not Reason.GRACE_EXPIRED
-            or verdicts[key].action is not Action.ABORT
-            or verdicts[key].reason in (Reason.GRACE_EXPIRED, Reason.PEER_MISSING)
-        }
+    def _start_clock(self, start: float, grace: float) -> None:
+        timeout = self._request.budget.timeout
+        self.deadline = Deadline(start + timeout)
+        self._end = Deadline(self.deadline.at - min(_MARGIN, timeout / 10))
+        self._grace_end = min(Deadline(start + grace), self._end)
 
-    def _cause_for(
-        self, objections: dict[str, Cause], verdicts: Verdicts, target: Target, kind: Kind
-    ) -> Cause | None:
-        verdict = verdicts.get(target.key)
-        if target.key in objections or verdict is None or self._session is None:
-            return objections.get(target.key)
-        if verdict.action is Action.FOLLOW and kind is Kind.GLOO:
-            return _UNCHECKED  # That peer will not join the barrier that drains Gloo.
-        return verdict.cause_for(self._session.rank)
+    def _open_ballots(self, library: _core.Library | None) -> Agreement | None:
+        if self._session is None:
+            return None
+        return Agreement(
+            self._session,
+            {target.key: target.size for target in self._targets},
+            whole_world=self._whole_world,
+            interruption=lambda: self._interruption,
+            stock_peer_waits=functools.partial(stock_peers.waiting_in_destroy, library),
+        )
+
+    def _decide(self, agreement: Agreement | None) -> Decision:
+        request, drain = self._request, Drain(self._targets)
+        objections = {
+            target.key: cause
+            for target in self._targets
+            if (cause := _policy.cause_to_abort(target.mode, request.error))
+        }
+        wanted = {target.key for target in self._targets} - objections.keys()
+        start, grace = self._began, request.budget.grace
+        if agreement and not wanted:
+            agreement.announce(objections)
+        elif agreement and request.peer_timeout is not None:
+            with self._phase("peers"):
+                everyone = agreement.gather(Deadline.after(request.peer_timeout), grace)
+            start, grace = time.monotonic(), grace if everyone else min(grace, _VOTE_LEAD)
+        self._start_clock(start, grace)
+        if request.graphs:
+            with self._phase("graphs"):
+                self._reset_graphs(request.graphs, self._end.within(_RESET_LIMIT))
+
+        decision = Decision(self._rank, objections)
+        if wanted:
+            with self._phase("drain"):
+                until = Deadline(self._grace_end.at - min(_VOTE_LEAD, grace / 4))
+                is_over = agreement.is_over if agreement else lambda: bool(self._interruption)
+                undrained = drain.wait(wanted, until, is_over)
+            decision = self._agree(agreement, objections, undrained)
+        if any(t.uses_nccl and decision.cause_for(t, Kind.NCCL) for t in self._targets):
+            self.discarded_work = drain.work_in_flight()
+        return decision
+
+    def _agree(
+        self, agreement: Agreement | None, objections: dict[str, Cause], undrained: dict[str, Cause]
+    ) -> Decision:
+        if agreement is None:
+            causes = {key: self._interruption or cause for key, cause in undrained.items()}
+            return Decision(self._rank, objections, causes)
+        slack = min(_STORE_PATIENCE, max(self._end.at - self._grace_end.at, 0.2) / 4)
+        with self._phase("agree"):
+            verdicts = agreement.settle(objections | undrained, self._grace_end, slack)
+        return Decision(self._rank, objections, undrained, verdicts)
+
+    def _free(self, decision: Decision, library: _core.Library | None) -> list[Result]:
+        # Gloo drains now, and needs a moment even if the verdict came late.
+        moment = self._end.within(min(0.5, self._end.remaining() / 2))
+        act = Act(
+            self._targets,
+            decision.cause_for,
+            library=library,
+            device=self._device,
+            grace_end=max(self._grace_end, moment),
+            interruption=lambda: self._interruption,
+        )
+        wake = proxy_waker(library) if library and self._request.wake_proxies else None
+        patience = self._end.within(min(_GRAPH_PATIENCE, self._end.remaining() / 2))
+        if not wait_for(act.wait, patience, wake):
+            if self._whole_world and act.nccl_is_stuck() and (live := graphs.live()):
+                note = f"reset {len(live)} live CUDA graph(s); pass graphs= to save the wait"
+                self._report.notes.append(note)
+                self._reset_graphs(live, self._end)
+            wait_for(act.wait, self._end, wake)
+        _leaks.extend(act.unreleased())
+        return [act.result(target, self._began) for target in self._targets]
 
     def _reset_graphs(self, doomed: list[object], deadline: Deadline) -> None:
         def reset() -> None:
@@ -182,43 +187,34 @@ class GroupTeardown:
         if call.wait(deadline) and call.error:
             self._report.notes.append(f"could not reset a CUDA graph: {describe(call.error)}")
 
-    def _await_frees(self, act: Act, deadline: Deadline, wake: Callable[[], None] | None) -> None:
-        patience = deadline.within(min(_GRAPH_PATIENCE, deadline.remaining() / 2))
-        if wait_for(act.wait, patience, wake):
+    def _leave_store(self, leaving: Call[None], results: list[Result]) -> None:
+        session = self._session
+        assert session is not None
+        hosting = self._whole_world and session.client.is_hosted_here()
+        leaving.wait(self._end.within(_LEAVE_LIMIT if hosting else _STORE_PATIENCE))
+        if not self._whole_world:
+            pairs = zip(self._targets, results, strict=True)
+            session.aborted |= {t.key for t, r in pairs if r.outcome is not Outcome.DESTROYED}
             return
-        if self._whole_world and act.nccl_is_stuck() and (live := graphs.live()):
-            self._report.notes.append(
-                f"reset {len(live)} live CUDA graph(s) to release NCCL; pass graphs= to save the wait"
-            )
-            self._reset_graphs(live, deadline)
-        wait_for(act.wait, deadline, wake)
+        reinit.expect_mark(leaving)
+        if hosting and internals.store_was_made_by_torch():
+            reinit.keep_serving(session.client.shared)
+        if not session.enrols:
+            session.client.close()
 
-    def _clear(self, results: list[Result], leaving: Call[None] | None, deadline: Deadline) -> None:
-        session, targets = self._session, self._targets
-        if session is not None and leaving is not None:
-            hosting = self._whole_world and session.client.is_hosted_here()
-            leaving.wait(deadline.within(_LEAVE_LIMIT if hosting else _STORE_PATIENCE))
-            if hosting and internals.store_was_made_by_torch():
-                reinit.keep_serving(session.client.shared)
-            if self._whole_world:
-                reinit.expect_mark(leaving)
-                if not session.enrols:
-                    session.client.close()
-        for target, result in zip(targets, results, strict=True):
-            if not result.released:
-                _core.leak(target)  # Its destructor would hang, or free it a second time.
-            if session is not None and result.outcome is not Outcome.DESTROYED:
-                session.aborted.add(target.key)
-
-        held = internals.forget([t.group for t in targets], whole_world=self._whole_world)
-        held += [targets, session, self._request]
+    def _clear(self, results: list[Result]) -> None:
+        # The destructor of a group that was not released would hang, or free it a second time.
+        if leaked := [t for t, r in zip(self._targets, results, strict=True) if not r.released]:
+            _core.leak(leaked)
+        held = internals.forget([t.group for t in self._targets], whole_world=self._whole_world)
+        held += [self._targets, self._session, self._request]
         self._targets, self._session = [], None
-        del self._request, session, targets, target
-        sessions.current()
+        del self._request
+        sessions.current()  # Lets go of a world that is gone.
         names = [result.name for result in results if result.released]
 
         def drop() -> None:
             internals.release_extras(names, held)
             held.clear()
 
-        Call(drop).wait(deadline.within(_DROP_LIMIT))
+        Call(drop).wait(self._end.within(_DROP_LIMIT))

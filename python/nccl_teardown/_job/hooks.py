@@ -66,7 +66,7 @@ class Hook:
                     return HookResult(self._name, "skipped", 0.0)
                 self._began = time.monotonic()
                 self._call = Call(functools.partial(_call, self._function, devices.current()))
-        self._call.wait(Deadline.after(min(0.05, self._timeout) or 0.01))
+        self._call.wait(Deadline.after(0.05))  # Even without a budget, a quick one gets to end.
         ended = self._call.wait(Deadline(self._began + self._timeout), cut_off)
         seconds = time.monotonic() - self._began
         if not ended:
@@ -166,9 +166,9 @@ def _track(future: Any, outcome: Callable[[], object], name: str, timeout: float
         outcome()
 
     def forget_if_saved(done: concurrent.futures.Future[Any]) -> None:
-        if not done.cancelled() and concurrent.futures.Future.exception(done) is None:
-            if hook._call is None:
-                hook.remove()  # Otherwise a long job would hold every checkpoint's result.
+        saved = not done.cancelled() and concurrent.futures.Future.exception(done) is None
+        if saved and hook._call is None:
+            hook.remove()  # Otherwise a long job would hold every checkpoint's result.
 
     hook = Hook(name, wait, timeout=timeout, always=True, is_save=True)
     if isinstance(future, concurrent.futures.Future):

@@ -69,7 +69,7 @@ class Job:
             self._preemption = Preemption(limit, self.end_process, enforce=self._owns_process)
 
     def _time_left(self) -> float | None:
-        return self._preemption and self._preemption.remaining()
+        return self._preemption.remaining() if self._preemption else None
 
     # What the supervisor calls.
 
@@ -98,9 +98,9 @@ class Job:
 
     def peer_failed(self, error: PeerFailedError) -> None:
         # After SIGTERM the peers are expected to go, and this rank has its own deadline.
-        if self.options.on_peer_failure == "exit" and not self._closing:
-            if self._time_left() is None:
-                self.end_process(1, error)
+        ending = self._closing or self._time_left() is not None
+        if self.options.on_peer_failure == "exit" and not ending:
+            self.end_process(1, error)
 
     # The ends.
 

@@ -130,7 +130,7 @@ class Monitor:
                 return session.failure is not None
 
             Call(lambda: poll(read, deadline)).wait(deadline)
-        return session.failure and self._learn(session.failure)
+        return self._learn(session.failure) if session.failure else None
 
     def linger(self) -> None:
         """After a failure, keeps the store's host until its peers have had time to read of it."""

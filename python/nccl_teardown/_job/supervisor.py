@@ -131,7 +131,7 @@ class Supervisor:
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[list[Any]]:
-        """Lists the subgroups that this thread asks torch to destroy, instead of destroying them."""
+        """Lists the subgroups that this thread asks torch to destroy, and leaves them alive."""
         self._collecting.groups = groups = list[Any]()
         try:
             yield groups
