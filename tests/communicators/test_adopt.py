@@ -152,8 +152,13 @@ def test_a_pynccl_communicator_is_disarmed(ranks, module):
     def main(module):
         import importlib
 
+        import torch
+
         (world,) = rank.init("gloo")
-        theirs = importlib.import_module(module).PyNcclCommunicator(world, device=rank.index)
+        owner = importlib.import_module(module).PyNcclCommunicator
+        torch.cuda.set_device(rank.index)
+        torch.cuda.set_stream(torch.cuda.Stream())  # Spares vLLM from detecting the platform.
+        theirs = owner(world, device=rank.index)
         before = rank.live_blocks()
         comm = nt.Communicator.adopt(theirs)
         assert theirs.disabled and not theirs.comm.value

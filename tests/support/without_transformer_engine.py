@@ -3,6 +3,7 @@
 Nothing in them is called: the tests run only the framework's end-of-job code.
 """
 
+import abc
 import importlib.abc
 import importlib.machinery
 import sys
@@ -11,7 +12,10 @@ import types
 PACKAGES = ("transformer_engine", "transformer_engine_torch", "modelopt")
 
 
-class Anything(type):
+class Anything(abc.ABCMeta):
+    def __iter__(cls):
+        return iter(())
+
     def __getattr__(cls, name):
         if name.startswith("__"):
             raise AttributeError(name)
@@ -42,6 +46,4 @@ class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 def stand_in():
-    import megatron.core  # noqa: F401  It copes by itself, so it must see them missing.
-
     sys.meta_path.append(Finder())
