@@ -35,7 +35,7 @@ CHECKS = {
         ["ms-swift==4.6.0", "mcore-bridge", "megatron-core", "torch==2.14.1"], _RECIPES, "swift"
     ),
     "vllm": _check(["vllm==0.35.0"], _OWNERS, "vllm"),
-    "sglang": _check(["sglang"], _OWNERS, "sglang"),
+    "sglang": _check(["sglang==1.0.1", "--prerelease=allow"], _OWNERS, "sglang"),
 }
 
 if __name__ == "__main__":
