@@ -22,7 +22,8 @@ install(TARGETS _core DESTINATION nccl_teardown)
 # search path, so only `nccl-teardown simulate` loads it.
 add_library(cuda SHARED
   csrc/simulator/collective.cpp csrc/simulator/driver.cpp csrc/simulator/machine.cpp
-  csrc/simulator/redirect.cpp csrc/simulator/runtime_device.cpp csrc/simulator/runtime_work.cpp)
+  csrc/simulator/redirect.cpp csrc/simulator/resolver.cpp csrc/simulator/runtime_device.cpp
+  csrc/simulator/runtime_work.cpp)
 add_library(nvidia-ml SHARED csrc/simulator/nvml.cpp)
 set_target_properties(cuda nvidia-ml PROPERTIES SUFFIX ".so.1")
 target_link_options(cuda PRIVATE -Wl,-Bsymbolic)

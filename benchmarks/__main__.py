@@ -128,8 +128,8 @@ def main() -> int:
         _measure(grid, options, results)
     finally:  # What was measured before Ctrl-C or an error is kept.
         _report(results, options.out)
-    errors = any(row["status"] == "error" for row in results["latency"])
-    return int(errors or results.get("gpu_tests", {}).get("exit_code", 0) != 0)
+    failed = any(map(latency.failed, results["latency"]))
+    return int(failed or results.get("gpu_tests", {}).get("exit_code", 0) != 0)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from nccl_teardown._cli.workload import Rank
 from nccl_teardown._policy import Deadline
 
 from . import contenders, processes
-from .cases import Case
+from .cases import OURS, Case
 
 POLL = 0.5
 # Steps through NCCL's poll so that any number of trials covers it evenly.
@@ -77,7 +77,16 @@ def measure(case: Case, repeats: int, allowance: float) -> dict[str, Any]:
         name: statistics.median(trial["phases"].get(name, 0.0) for trial in trials)
         for name in trials[0]["phases"]
     }
-    if any({"abandoned", "failed"} & trial["outcomes"].keys() for trial in trials):
+    outcomes = {outcome for trial in trials for outcome in trial["outcomes"]}
+    if outcomes & {"abandoned", "failed"}:
         row["status"] = "leaked"
+    elif "aborted" in outcomes and case.scenario == "healthy" and "abort" not in case.contender:
+        row["status"] = "escalated"
     spread = {"median": statistics.median(times), "min": min(times), "max": max(times)}
     return row | spread | {"phases": phases, "trials": trials}
+
+
+def failed(row: dict[str, Any]) -> bool:
+    """Whether the case could not be run, or this library broke its promise in it."""
+    allowed = ("ok", "leaked") if row["scenario"] == "stalled" else ("ok",)
+    return row["status"] == "error" or (row["contender"] in OURS and row["status"] not in allowed)

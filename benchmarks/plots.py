@@ -28,7 +28,7 @@ def _bars(rows: list[dict[str, Any]], title: str) -> Figure:
             spread = [[row["median"] - row["min"]], [row["max"] - row["median"]]]
             colour = _OURS if row["contender"].startswith("ours") else _OTHERS
             axes.barh(place, row["median"], xerr=spread, color=colour)
-            text = f"{row['median']:.2f}" + (", leaked" if row["status"] == "leaked" else "")
+            text = f"{row['median']:.2f}" + ("" if row["status"] == "ok" else f", {row['status']}")
             axes.text(row["max"] + 0.02 * longest, place, text, va="center")
         axes.set(title=scenario, xlabel="seconds", xlim=(0, 1.2 * longest))
         axes.set(yticks=range(len(names)), yticklabels=names, ylim=(len(names) - 0.4, -0.6))

@@ -7,20 +7,26 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
-from .cases import GRACE, RAW_STACKS
+from .cases import GRACE, OURS, RAW_STACKS
 
 Ratio = tuple[str, float, str, float]
 _HOLDS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
 
 
+def _seconds(row: dict[str, Any]) -> float:
+    """A rival's hang is a win. Any other trouble gives NaN, which meets no target."""
+    if row["status"] == "ok":
+        return float(row["median"])
+    return math.inf if row["status"] == "hang" and row["contender"] not in OURS else math.nan
+
+
 def _latency(rows: list[dict[str, Any]]) -> Iterator[Ratio]:
     times = {
-        (row["stack"], row["scenario"], row["count"], row["contender"]): row.get("median", math.inf)
+        (row["stack"], row["scenario"], row["count"], row["contender"]): _seconds(row)
         for row in rows
-        if row["status"] in ("ok", "hang")
     }
     for (stack, scenario, count, contender), ours in times.items():
-        if not contender.startswith("ours"):
+        if contender not in OURS:
             continue
         label = f"{stack}, {scenario}, {count}"
         rival, bound = None, 0.0
@@ -32,6 +38,8 @@ def _latency(rows: list[dict[str, Any]]) -> Iterator[Ratio]:
             yield f"{label}: {rival} / {contender}", theirs / ours, ">=", bound
         if scenario == "stuck" and contender == "ours":
             yield f"{label}: seconds past grace", ours - GRACE, "<=", 1.5
+        if (scenario, count, contender) == ("healthy", 16, "ours+wake"):
+            yield f"{label}: seconds with wake_proxies", ours, "<=", 0.1
         one = times.get((stack, scenario, 1, contender))
         limit = {16: 1.5, 64: 2.0}.get(count)
         if one and limit and stack in RAW_STACKS and scenario == "healthy" and "+" not in contender:
@@ -56,7 +64,7 @@ def _overhead(figures: dict[str, float]) -> Iterator[Ratio]:
 
 
 def of(results: dict[str, Any]) -> list[dict[str, Any]]:
-    """A `value` of None means that the rival hung."""
+    """A `value` of None means that one side has no time. The target is met if the rival hung."""
     return [
         {
             "name": name,

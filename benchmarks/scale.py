@@ -74,7 +74,7 @@ def _agree(port: int, size: int) -> tuple[float, list[Counter[str]]]:
     groups = {str(number): size for number in range(GROUPS)}
     deadline = Deadline.after(processes.SETUP_LIMIT)
 
-    def vote(rank: int) -> tuple[Agreement, Any]:
+    def arrive(rank: int) -> Agreement:
         agreement = Agreement(
             Session(clients[rank], rank, size),
             groups,
@@ -82,11 +82,16 @@ def _agree(port: int, size: int) -> tuple[float, list[Counter[str]]]:
             interruption=lambda: None,
             stock_peer_waits=lambda: False,
         )
+        agreement._arrival.wait(deadline)  # The pool bounds how many connect at once.
+        return agreement
+
+    def vote(agreement: Agreement) -> tuple[Agreement, Any]:
+        agreement.gather(deadline, deadline.remaining())
         return agreement, agreement.cast({}, deadline)
 
     began = time.perf_counter()
     with ThreadPoolExecutor(16) as pool:
-        voters = list(pool.map(vote, range(size)))
+        voters = list(pool.map(vote, list(pool.map(arrive, range(size)))))
     for agreement, listener in voters:
         if not (listener and listener.wait(deadline) and listener.value):
             raise RuntimeError(f"{size} ranks did not agree: {agreement._broken()}")

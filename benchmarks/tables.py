@@ -28,9 +28,15 @@ def _latency_row(row: dict[str, Any]) -> list[object]:
         return [*case, f"hang (cut off at {row['cut_off']:.0f} s)", "", "", ""]
     if row["status"] == "error":
         return [*case, "error", "", "", row["error"].strip().splitlines()[-1][:80]]
-    median = f"{row['median']:.3f}" + (" (leaked)" if row["status"] == "leaked" else "")
+    median = f"{row['median']:.3f}" + ("" if row["status"] == "ok" else f" ({row['status']})")
     phases = " ".join(f"{name} {1000 * seconds:.0f}" for name, seconds in row["phases"].items())
     return [*case, median, f"{row['min']:.3f}-{row['max']:.3f}", len(row["trials"]), phases]
+
+
+def _value(ratio: dict[str, Any]) -> str:
+    if ratio["value"] is None:
+        return "the rival hangs" if ratio["met"] else "no result"
+    return f"{ratio['value']:.2f}"
 
 
 def of(results: dict[str, Any]) -> Iterator[Table]:
@@ -57,7 +63,7 @@ def of(results: dict[str, Any]) -> Iterator[Table]:
     ratios = [
         [
             ratio["name"],
-            "hang" if ratio["value"] is None else f"{ratio['value']:.2f}",
+            _value(ratio),
             ratio["target"],
             "yes" if ratio["met"] else "NO",
         ]

@@ -13,6 +13,7 @@ _TORCH_TESTS = (
     "tests/job/test_public_failures.py",
     "tests/job/test_runner.py",
     "tests/job/test_saves.py",
+    "tests/job/test_sigterm.py",
 )
 _NCCL_TESTS = ("tests/communicators/test_teardown.py", "tests/communicators/test_wake_proxies.py")
 _NCCL = {

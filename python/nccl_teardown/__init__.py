@@ -7,8 +7,9 @@ from ._communicators.communicator import Communicator, Phase, Status, async_erro
 from ._communicators.teardown import PendingTeardown, start_teardown, teardown
 from ._errors import NcclError, NcclResult, PeerFailedError, TeardownError
 from ._job.guard import guard
-from ._job.hooks import before_teardown, track
+from ._job.hooks import before_teardown
 from ._job.supervisor import install, uninstall
+from ._job.tracking import track
 from ._job.world import destroy_process_group
 from ._report import HookResult, Outcome, Reason, Report, Result
 

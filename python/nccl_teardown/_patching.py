@@ -13,6 +13,13 @@ from typing import Any
 Function = Callable[..., Any]
 
 
+def attachment_point(owner: object, name: str) -> Any:
+    if not hasattr(owner, name):
+        label = getattr(owner, "__name__", owner)
+        raise RuntimeError(f"nccl-teardown cannot attach: this version has no {label}.{name}")
+    return getattr(owner, name)
+
+
 class Patches:
     """A set of replacements that are undone together. For one thread at a time."""
 
@@ -24,10 +31,7 @@ class Patches:
 
         Modules that have imported the function by that name get the replacement too.
         """
-        original = getattr(owner, name, None)
-        if not callable(original):
-            label = getattr(owner, "__name__", owner)
-            raise RuntimeError(f"nccl-teardown cannot attach: this version has no {label}.{name}")
+        original = attachment_point(owner, name)
         active = True
 
         @functools.wraps(original)

@@ -7,6 +7,7 @@ import json
 import os
 import random
 import signal
+import threading
 import time
 
 import pytest
@@ -46,6 +47,7 @@ def plan_for(seed):
 def main(fault, phase, world, victim, stuck, backend, delay, wake):
     import concurrent.futures
 
+    from nccl_teardown._groups import running
     from nccl_teardown._groups.teardown import GroupTeardown
 
     address = ("127.0.0.1", int(os.environ["MASTER_PORT"]))
@@ -60,12 +62,10 @@ def main(fault, phase, world, victim, stuck, backend, delay, wake):
         time.sleep(delay)
         rank.note(struck=time.time())
         open("fault", "w").close()
-        if fault == "raise":
-            raise RuntimeError("injected")
-        if fault == "late":
-            time.sleep(1.5)
+        if fault == "late":  # Past grace, where peer_timeout covers that.
+            time.sleep(4 if now in ("training", "hooks") else 1.5)
         elif not fault.startswith("store"):
-            name = {"kill": "SIGKILL", "freeze": "SIGSTOP"}.get(fault, fault)
+            name = {"kill": "SIGKILL", "freeze": "SIGSTOP", "raise": "SIGUSR1"}.get(fault, fault)
             os.kill(os.getpid(), getattr(signal, name))
         time.sleep(0.05)
 
@@ -73,31 +73,51 @@ def main(fault, phase, world, victim, stuck, backend, delay, wake):
         strike(name)
         return original(self, name)
 
-    def save():
-        time.sleep(0.2)
-        open(f"saved-{rank.index}", "w").close()
+    def timed(*arguments, original=running.tear_down):
+        began = time.monotonic()
+        try:
+            return original(*arguments)
+        finally:
+            calls.append(time.monotonic() - began)
+            rank.note(longest_call=max(calls))
 
-    GroupTeardown._phase = entering
+    def save():  # On a daemon thread, so only the teardown can wait for it.
+        time.sleep(1.2)
+        open(f"saved-{rank.index}", "w").close()
+        saving.set_result(None)
+
+    def fail(*_):  # As a signal handler, so that it is raised on the main thread at any phase.
+        raise RuntimeError("injected")
+
+    calls, saving = [], concurrent.futures.Future()
+    GroupTeardown._phase, running.tear_down = entering, timed
+    signal.signal(signal.SIGUSR1, fail)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     rank.size = world
     store = dist.TCPStore(*address) if fault.startswith("store") else None
     groups = rank.init(backend, 1, store=store, rank=rank.index, world_size=world)
     if rank.index == stuck:
         rank.stall(groups[1])
-    nt.track(concurrent.futures.ThreadPoolExecutor().submit(save))
     nt.before_teardown(lambda: strike("hooks"))
+    nt.track(saving)
+    threading.Thread(target=save, daemon=True).start()
     rank.note(ending=time.time())
     strike("training")
 
 
-def check_report(process, report):
-    """Against NCCL's own log, which also shows a double free."""
+def check_report(process, report, plan):
+    """Against NCCL's own log, which also shows a double free, and against the rank's clock."""
     frees, outcomes = process.frees, [result.outcome for result in report.results]
-    released = sum(result.released for result in report.results)
-    assert len(report.results) == 2 and released <= len(frees) <= 2
-    assert frees.count("Destroy") >= outcomes.count("destroyed")
-    own_wait = report.phases.get("peers", 0)
-    assert own_wait < PEER_TIMEOUT + SLACK and report.seconds - own_wait < TIMEOUT + SLACK
+    assert len(outcomes) == 2 and "failed" not in outcomes
+    abandoned = outcomes.count("abandoned")  # Those may yet have been freed, after the deadline.
+    for how, outcome in [("Destroy", "destroyed"), ("Abort", "aborted")]:
+        assert outcomes.count(outcome) <= frees.count(how) <= outcomes.count(outcome) + abandoned
+    if any(result.reason == "deadline" for result in report.results):
+        # Only a rank that is lost after its vote to destroy can hold a free.
+        assert plan["phase"] in PHASES[4:] and plan["fault"] in ("kill", "freeze", "SIGTERM")
+    if any(result.reason != "process_exit" for result in report.results):
+        own_wait = min(report.phases.get("peers", 0), PEER_TIMEOUT)
+        assert process.notes["longest_call"] < own_wait + TIMEOUT + SLACK
 
 
 @pytest.mark.timeout(600)
@@ -111,7 +131,6 @@ def test_the_promise_holds(ranks, seed):
     living = [index for index in range(world) if (fault, index) != ("freeze", victim)]
     job.wait(150, ranks=living)
     job.wait_for_note("struck", victim)
-    job.kill()
     print(plan, job)
 
     for process in (job[index] for index in living):
@@ -119,13 +138,15 @@ def test_the_promise_holds(ranks, seed):
             continue
         assert process.code in (0, 1, 143, -signal.SIGINT), "it crashed"
         assert process.ended_at - process.notes["ending"] < PEER_TIMEOUT + TIMEOUT + 20
+        assert process.index not in job.leftovers()
         data = json.loads((job.folder / f"rank-{process.index}.json").read_text())
-        check_report(process, nt.Report.from_dict(data))
+        check_report(process, nt.Report.from_dict(data), plan)
         assert (job.folder / f"saved-{process.index}").exists(), "a save was lost"
         assert process.code != 0 or data["error"] is None, "a failure exited 0"
         if fault == "late":
             assert process.code == 0
             assert data["clean"] or plan["stuck"] is not None or plan["phase"] in PHASES[2:]
-    if fault.startswith("SIG") or (fault == "raise" and plan["phase"] in PHASES[:2]):
+        elif fault != "freeze" and "store" not in fault and plan["phase"] in PHASES[:2]:
+            assert process.code != 0, "a peer's failure exited 0"
+    if fault.startswith("SIG") or fault == "raise":
         assert job[victim].code != 0, "a failure exited 0"
-    assert job.leftovers() == []

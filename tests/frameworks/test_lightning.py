@@ -1,6 +1,7 @@
 """The real Lightning and NeMo. They compute on the CPU, beside NCCL on the simulated device."""
 
 import os
+import signal
 import sys
 
 import pytest
@@ -74,7 +75,7 @@ def check(job, fail):
         assert 'raise RuntimeError("bad batch")' in job[1].err and job[1].frees == ["Abort"]
     else:
         assert all(p.notes["tested"] == 2 and p.frees == ["Destroy"] for p in job), job
-        assert not any("nccl-teardown" in process.err for process in job)
+        assert not any(process.messages for process in job)
 
 
 @pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
@@ -125,3 +126,75 @@ def test_a_forked_rank_that_fails_does_not_wait_for_its_peers(launcher_with):
     launcher = launcher_with("torch", "lightning.pytorch", "pytorch_lightning")
     job = launcher(main, size=1, set_up=SET_UP).wait(120)
     assert job.codes == [1] and "ZeroDivisionError" in job[0].err, job
+
+
+@pytest.mark.parametrize("runner", [None, []], ids=["callback", "runner-too"])
+def test_a_rank_that_fails_with_stuck_work_saves_no_garbage(launcher_with, runner):
+    def main(set_up):
+        import lightning.pytorch as pl
+
+        class Model(pl.LightningModule):
+            def training_step(self, batch, index):
+                torch.cuda.set_device(rank.index)
+                dist.all_reduce(rank.tensor())
+                if rank.index == 0:
+                    rank.idle()
+                rank.stall()
+                raise RuntimeError("bad batch")
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=0.1)
+
+        class Saver(pl.callbacks.Checkpoint):
+            def on_exception(self, *arguments):
+                rank.note(saved=True)
+
+        names, model = {}, Model()
+        model.layer = torch.nn.Linear(2, 1)
+        exec(set_up, names)
+        pl.Trainer(
+            accelerator="cpu",
+            devices=2,
+            strategy=pl.strategies.DDPStrategy(process_group_backend="cpu:gloo,cuda:nccl"),
+            logger=False,
+            callbacks=[*names["callbacks"], Saver()],
+        ).fit(model, torch.utils.data.DataLoader(torch.ones(8, 2)))
+
+    launcher = launcher_with("torch", "lightning.pytorch", "pytorch_lightning")
+    job = launcher(main, runner=runner, env=NCCL_LOG, set_up=SET_UP).wait(120)
+    assert job.codes == [1, 1] and (job[1].notes, job[1].frees) == ({}, ["Abort"]), job
+    assert "rank 1 failed: RuntimeError: bad batch" in job[0].err
+
+
+@pytest.mark.parametrize("ending", ["success", "exception", "SIGTERM"])
+def test_ranks_that_lightning_starts_itself(launcher_with, ending):
+    def main(set_up, ending):
+        import lightning.pytorch as pl
+
+        class Model(pl.LightningModule):
+            def training_step(self, batch, index):
+                if (ending, self.global_rank, index) == ("exception", 1, 1):
+                    raise RuntimeError("bad batch")
+                if (ending, self.global_rank, index) == ("SIGTERM", 0, 1):
+                    time.sleep(1)  # Lightning's handler broadcasts, and rank 1 is in an all-reduce.
+                    os.kill(os.getpid(), signal.SIGTERM)
+                return self.layer(batch).sum()
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=0.1)
+
+        if os.environ.pop("RANK", None):  # The first process, which has no launcher but Lightning.
+            del os.environ["LOCAL_RANK"], os.environ["WORLD_SIZE"]
+        names, model = {}, Model()
+        model.layer = torch.nn.Linear(2, 1)
+        exec(set_up, names)
+        options = {"logger": False, "enable_checkpointing": False, "callbacks": names["callbacks"]}
+        trainer = pl.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, **options)
+        trainer.fit(model, torch.utils.data.DataLoader(torch.ones(8, 2)))
+
+    launcher = launcher_with("torch", "lightning.pytorch", "pytorch_lightning")
+    runner = ["--preempt-timeout=4"] if ending == "SIGTERM" else None
+    job = launcher(main, size=1, runner=runner, set_up=SET_UP, ending=ending).wait(100)
+    assert job.until(lambda: not job.leftovers(), 40), job
+    assert job.codes == [{"success": 0, "exception": 1, "SIGTERM": 143}[ending]], job
+    assert ("RuntimeError: bad batch" in job[0].err) == (ending == "exception"), job

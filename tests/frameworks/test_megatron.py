@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import sys
-import threading
 import time
 
 import pytest
@@ -13,7 +12,13 @@ import nccl_teardown as nt
 from support import docs, rank
 
 INSTALL = docs.example("megatron-core")
-HAS_PRETRAIN = not importlib.metadata.version("megatron-core").startswith("0.16.")
+IS_RECENT = not importlib.metadata.version("megatron-core").startswith("0.16.")
+
+
+@pytest.fixture
+def ranks(launcher_with):
+    """With the slowest of Megatron's imports done. Megatron itself would start CUDA."""
+    return launcher_with("torch", "torch._dynamo", "torch.distributed.checkpoint")
 
 
 def test_its_groups_go_and_come_back_while_the_world_stays(ranks):
@@ -41,12 +46,14 @@ def test_its_groups_go_and_come_back_while_the_world_stays(ranks):
         assert (parallel_state.destroy_model_parallel, dist.destroy_process_group) == stock
 
     for process in ranks(main, install=INSTALL).succeed(200):
-        assert "nccl-teardown" not in process.err
+        assert not process.messages
 
 
 @pytest.mark.parametrize("caller", ["main", "restart"])
 def test_it_returns_with_a_stuck_tensor_parallel_collective(ranks, caller):
     def main(caller):
+        from concurrent.futures import ThreadPoolExecutor
+
         from megatron.core import parallel_state
 
         from nccl_teardown.integrations import megatron
@@ -63,14 +70,69 @@ def test_it_returns_with_a_stuck_tensor_parallel_collective(ranks, caller):
         if caller == "main":
             parallel_state.destroy_model_parallel()
         else:
-            thread = threading.Thread(target=parallel_state.destroy_model_parallel)
-            thread.start()
-            thread.join(60)
+            ThreadPoolExecutor().submit(parallel_state.destroy_model_parallel).result(60)
         assert time.monotonic() - began < (12 if caller == "main" else 10)
         torch.cuda.synchronize()  # Returns only if the collective was really aborted.
         assert nt.destroy_process_group().clean
 
     assert "aborted" in ranks(main, caller=caller).succeed(200)[0].err
+
+
+@pytest.mark.skipif(not IS_RECENT, reason="megatron-core 0.16 has no teardown callbacks")
+def test_a_callback_may_wait_for_a_late_rank_and_the_callers_own_cache_is_cleared(ranks):
+    def main():
+        from megatron.core import parallel_state as state
+        from torch.distributed.tensor import DeviceMesh, DTensor
+
+        from nccl_teardown.integrations import megatron
+
+        megatron.install(teardown_timeout=4)
+        rank.init("gloo")
+        state.initialize_model_parallel()
+        state.register_model_parallel_teardown(state.TeardownStage.RESET_STATE, dist.barrier)
+        DTensor.from_local(torch.ones(2), DeviceMesh("cpu", [0, 1])).neg()
+        cached = torch._C._get_DTensor_sharding_propagator_cache_stats
+        assert any(cached())
+        time.sleep(6 * rank.index)
+        state.destroy_model_parallel()
+        assert not any(cached())
+        dist.destroy_process_group()
+
+    assert not any(p.messages for p in ranks(main).succeed(200))
+
+
+def test_nvrx_restarts_the_process_under_the_integration(ranks):
+    def main(install):
+        from concurrent.futures import ThreadPoolExecutor
+
+        from nvidia_resiliency_ext.inprocess.abort import AbortTorchDistributed
+
+        exec(install)
+        nt.before_teardown(lambda: rank.note(saved=True))
+        rank.init("nccl")
+        rank.stall() if rank.index == 0 else None
+        ThreadPoolExecutor().submit(AbortTorchDistributed(), None).result(60)
+        rank.init("nccl")
+        rank.note(saved=False)
+        dist.destroy_process_group()
+
+    assert all(p.notes["saved"] for p in ranks(main, install=INSTALL).succeed(200))
+
+
+def test_a_save_that_fails_in_destroy_model_parallel_fails_the_guard(ranks):
+    def main(install):
+        from concurrent.futures import ThreadPoolExecutor
+
+        from megatron.core import parallel_state
+
+        exec(install)
+        with nt.guard():
+            rank.init("gloo")
+            nt.track(ThreadPoolExecutor().submit(open, "absent"))
+            parallel_state.destroy_model_parallel()
+
+    (process,) = ranks(main, size=1, install=INSTALL).wait(200)
+    assert process.code == 1 and "TeardownError: not everything was saved" in process.err
 
 
 def test_an_async_save_is_finalized_first(ranks):
@@ -97,7 +159,7 @@ def test_an_async_save_is_finalized_first(ranks):
     ranks(main, install=INSTALL).succeed(200)
 
 
-@pytest.mark.skipif(not HAS_PRETRAIN, reason="megatron-core 0.16 does not ship megatron.training")
+@pytest.mark.skipif(not IS_RECENT, reason="megatron-core 0.16 does not ship megatron.training")
 @pytest.mark.parametrize("code", [0, 1], ids=["planned-exit", "failure"])
 def test_the_end_of_pretrain_tears_down_the_world(ranks, code):
     def main(install, code):

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 import time
 
 import pytest
@@ -89,25 +90,60 @@ def test_the_main_thread_never_goes_on_with_an_aborted_collective(ranks, failing
     assert "went_on" not in peer.notes and ("flushed" in peer.notes) == (action == "exit")
 
 
-@pytest.mark.parametrize("guarded", [False, True], ids=["install", "guard"])
-def test_a_patched_destroy_does_not_return_garbage_after_a_peer_failed(ranks, guarded):
-    def main(guarded):
+@pytest.mark.parametrize("case", ["install", "guard", "subgroup"])
+def test_a_patched_destroy_does_not_return_garbage_after_a_peer_failed(ranks, case):
+    def main(case):
         import contextlib
 
         nt.install()
-        with nt.guard() if guarded else contextlib.nullcontext():
-            rank.init("nccl")
+        with nt.guard() if case == "guard" else contextlib.nullcontext():
+            group = rank.init("nccl", int(case == "subgroup"))[-1]
             try:
                 if rank.index == 1:
                     raise RuntimeError("boom")
-                rank.stall()
+                rank.stall(group)
             finally:
-                dist.destroy_process_group()
+                dist.destroy_process_group(None if rank.index else group)
             rank.note(went_on=True)
 
-    job = ranks(main, guarded=guarded).wait()
+    job = ranks(main, case=case).wait()
     assert job.codes == [1, 1] and "went_on" not in job[0].notes, job
     assert "PeerFailedError: rank 1 failed: RuntimeError: boom" in job[0].err
+
+
+def test_a_past_worlds_failure_is_not_the_next_guards(ranks):
+    def main():
+        import contextlib
+
+        nt.install()
+        with contextlib.suppress(ZeroDivisionError, nt.PeerFailedError), nt.guard():
+            rank.init("gloo")
+            1 / (1 - rank.index)
+        with nt.guard():
+            nt.before_teardown(lambda: rank.note(ran=True))
+
+    assert all(process.notes["ran"] for process in ranks(main).succeed())
+
+
+def test_hooks_run_for_the_thread_that_trains_and_not_for_a_restart(ranks):
+    def main():
+        ran = []
+
+        def aside(function):
+            thread = threading.Thread(target=function)
+            thread.start()
+            thread.join(60)
+            assert not dist.is_initialized()
+
+        nt.install()
+        nt.before_teardown(lambda: ran.append(1))
+        rank.init("gloo")
+        aside(dist.destroy_process_group)
+        assert not ran
+        aside(lambda: (rank.init("gloo"), dist.destroy_process_group()))
+        assert ran
+
+    ranks(main).succeed()
 
 
 @pytest.mark.parametrize("fault", ["SIGKILL", "SIGSTOP"], ids=["dead", "frozen"])

@@ -145,3 +145,18 @@ def test_a_handlers_exit_0_is_not_believed_if_a_save_was_skipped(ranks):
     job = ranks(main)
     terminate(job, "blocked")
     assert job[0].code == 143, job
+
+
+def test_a_peer_that_fails_just_after_a_survived_signal_still_ends_a_blocked_rank(ranks):
+    def main():
+        signal.signal(signal.SIGTERM, lambda *_: open("handled", "w").close())
+        with nt.guard(preempt_timeout=4, on_peer_failure="exit"):
+            rank.init("nccl")
+            if rank.index == 0:
+                rank.block()
+            rank.until(lambda: os.path.exists("handled"))
+            raise RuntimeError("boom")
+
+    job = ranks(main)
+    terminate(job, "blocked")
+    assert job[0].code == 1 and "rank 1 failed: RuntimeError: boom" in job[0].err, job

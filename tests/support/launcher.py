@@ -91,6 +91,11 @@ class Rank:
         return self._read("err")
 
     @property
+    def messages(self):
+        """The lines that the library logged."""
+        return re.findall(r"nccl-teardown(?: \[rank \d+\])?: .*", self.err)
+
+    @property
     def notes(self):
         """Everything that the rank gave to `rank.note`."""
         lines = self._read("notes").splitlines()

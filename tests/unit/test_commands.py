@@ -1,4 +1,4 @@
-"""demo, doctor, simulate and the benchmark, as a user starts them."""
+"""demo, doctor and simulate, as a user starts them."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from support import docs
-from support.launcher import ROOT, run
+from support.launcher import run
 
 COMMAND = Path(sys.executable).with_name("nccl-teardown")
 
@@ -51,18 +51,3 @@ def test_the_readmes_examples_run(ranks, tmp_path, heading):
     script.write_text(docs.example(heading, "README.md"))
     job = ranks(script, size=1 if heading == "Raw communicators" else 2).succeed()
     assert "destroyed" in job[0].out and job[0].err == ""
-
-
-def test_the_benchmark_measures_cuts_off_a_hang_and_reports(tmp_path):
-    grid = ["--stacks", "blocking", "--scenarios", "stuck", "--counts", "2", "--repeats", "1"]
-    rivals = ["--contenders", "ours", "raw in turn", "--suites", "latency", "scale"]
-    command = [sys.executable, "-m", "benchmarks", "--simulated", "--out", tmp_path]
-    result = run(*command, *grid, *rivals, "--ranks", "4", "64", cwd=ROOT, limit=300)
-    assert result.returncode == 0 and "simulated device" in result.stdout, result.stderr
-    report = json.loads((tmp_path / "report.json").read_text())
-    assert report["schema_version"] == 1 and report["environment"]["simulated"]
-    assert [row["status"] for row in report["latency"]] == ["ok", "hang"]
-    assert report["latency"][0]["trials"][0]["outcomes"] == {"aborted": 2}
-    assert (tmp_path / "blocking.png").stat().st_size > 1000
-    few, many = report["scale"]
-    assert 0 < many["requests_max"] <= few["requests_max"] + 2

@@ -13,7 +13,7 @@ from .._policy import Cause, Deadline
 from .._report import Reason
 from .ballot import Ballot
 from .messages import Action, Message
-from .session import WORLD, Session
+from .session import WORLD, WORLD_VERDICT, Session
 
 # How long a peer must be missing before we look for it in torch's own destroy.
 _STOCK_PATIENCE = 2.0
@@ -70,7 +70,7 @@ class Agreement:
 
     def _look_at_world(self) -> None:
         """A peer that has aborted the world will come to no subgroup's ballot."""
-        ended = self._session.read(f"{WORLD}/verdict")
+        ended = self._session.read(WORLD_VERDICT)
         if ended is not None and ended.action is Action.ABORT:
             self._early = ended
 

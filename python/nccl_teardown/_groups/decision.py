@@ -38,3 +38,9 @@ class Decision:
         if verdict.action is Action.FOLLOW and kind is Kind.GLOO:
             return _UNCHECKED  # That peer will not join the barrier that drains Gloo.
         return shared
+
+    def peer_failure(self) -> Message | None:
+        """A verdict that another rank forced because of an exception."""
+        return next(
+            (v for v in self.verdicts.values() if v.is_failure and v.rank != self.rank), None
+        )

@@ -58,7 +58,7 @@ class Message:
         """Why the rank `reader` aborts on reading this, or None if it does not."""
         if self.action is not Action.ABORT:
             return None
-        shared = (Reason.PEER_MISSING, Reason.PEER_FAILED, Reason.STORE_LOST)
+        shared = (Reason.PEER_MISSING, Reason.STORE_LOST)
         if self.rank == reader or self.reason in shared:
             return Cause(self.reason, self.text)
         if self.is_failure:

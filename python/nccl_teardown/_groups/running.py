@@ -15,6 +15,7 @@ from .._policy import Cause, Deadline
 from .._report import Reason, Report, log_escalations
 from . import devices
 from . import torch_internals as internals
+from .messages import Message
 from .request import Request
 from .target import Target
 from .teardown import GroupTeardown, count_leaks
@@ -33,7 +34,7 @@ class _Running:
 @dataclass(frozen=True)
 class Ending:
     report: Report
-    discarded_work: bool = False
+    spoiled_by: Message | None = None  # See GroupTeardown.
 
 
 _running: list[_Running] = []
@@ -94,4 +95,4 @@ def tear_down(request: Request, interruption: Callable[[], Cause | None] = lambd
     report.results.sort(key=lambda result: names.index(result.name))
     report.earlier_leaks = min(leaks, count_leaks())  # This teardown may have released some.
     report.seconds = time.monotonic() - began
-    return Ending(report, any(entry.teardown.discarded_work for entry in entries))
+    return Ending(report, next(filter(None, (e.teardown.spoiled_by for e in entries)), None))

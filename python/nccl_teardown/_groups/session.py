@@ -16,6 +16,8 @@ from .store_client import StoreClient
 from .torch_internals import Group
 
 WORLD = "world"
+# Keys of the world's ballot that others read.
+WORLD_ARRIVALS, WORLD_VERDICT = f"{WORLD}/arrived", f"{WORLD}/verdict"
 
 
 class Session:
@@ -62,7 +64,7 @@ class Session:
             self._joining.release()
 
     def _enter(self, generation: int) -> bool:
-        verdict = self.client.peek(f"{generation}/{WORLD}/verdict")
+        verdict = self.client.peek(f"{generation}/{WORLD_VERDICT}")
         if verdict is not None and Message.decode(verdict).at < identity.started_at():
             return False
         holder = self.client.put_once(f"{generation}/rank/{self.rank}", self._claim)
@@ -96,7 +98,7 @@ class Session:
 
 _current: tuple[Group, Session | None] | None = None
 _inherited: Group | None = None
-_lock = threading.Lock()
+_lock = threading.RLock()  # A signal handler may call in.
 
 
 def current() -> Session | None:
@@ -120,7 +122,7 @@ def world_is_inherited() -> bool:
 
 def _after_fork() -> None:
     global _inherited, _lock
-    _inherited, _lock = internals.world(), threading.Lock()
+    _inherited, _lock = internals.world(), threading.RLock()
 
 
 # At import, because a fork can come before the first call. It does nothing in this process.

@@ -20,6 +20,7 @@ from .act import Act
 from .agreement import Agreement
 from .decision import Decision
 from .drain import Drain
+from .messages import Message
 from .request import Request
 from .target import Kind, Target
 
@@ -55,9 +56,10 @@ class GroupTeardown:
         self._names = [(target.name, target.mode) for target in targets]
         self._rank: int = internals.world().rank()  # type: ignore[union-attr]
         self._report = Report(rank=self._rank)
-        self.discarded_work = False
+        # The failure of a peer over which work in flight was aborted.
+        self.spoiled_by: Message | None = None
         # Provisional while late peers are awaited.
-        self.deadline = Deadline.after((request.peer_timeout or 0) + request.budget.timeout)
+        self._start_clock(self._began + (request.peer_timeout or 0), 0)
 
     def interrupt(self, cause: Cause) -> None:
         """Stops waiting, and aborts whatever has not been decided yet."""
@@ -82,19 +84,20 @@ class GroupTeardown:
         uses_nccl = any(target.uses_nccl for target in self._targets)
         library = devices.torch_nccl() if uses_nccl else None
         agreement = self._open_ballots(library)
-        decision = self._decide(agreement)
+        try:
+            decision = self._decide(agreement)
+        except Exception as error:
+            decision = self._abort_everything(agreement, error)
         leaving = agreement.leave(self._end) if agreement else None
         with self._phase("free"):
-            results = self._free(decision, library)
+            results = self._report.results = self._free(decision, library)
         del agreement  # It holds the store.
         with self._phase("clear"):
-            if leaving is not None:
-                self._leave_store(leaving, results)
-            self._clear(results)
-        if self.discarded_work:
-            self._report.notes.append("work was in flight, so its output must not be used")
-        self._report.seconds = time.monotonic() - self._began
-        self._report.results = results
+            try:
+                if leaving is not None:
+                    self._leave_store(leaving, results)
+            finally:  # A group that stayed registered would be freed again by the next call.
+                self._clear(results)
         log_escalations(self._report)
 
     def _start_clock(self, start: float, grace: float) -> None:
@@ -141,9 +144,19 @@ class GroupTeardown:
                 is_over = agreement.is_over if agreement else lambda: bool(self._interruption)
                 undrained = drain.wait(wanted, until, is_over)
             decision = self._agree(agreement, objections, undrained)
-        if any(t.uses_nccl and decision.cause_for(t, Kind.NCCL) for t in self._targets):
-            self.discarded_work = drain.work_in_flight()
+        aborts = any(t.uses_nccl and decision.cause_for(t, Kind.NCCL) for t in self._targets)
+        if aborts and drain.work_in_flight():
+            self._report.notes.append("work was in flight, so its output must not be used")
+            self.spoiled_by = decision.peer_failure()
         return decision
+
+    def _abort_everything(self, agreement: Agreement | None, error: Exception) -> Decision:
+        self._start_clock(min(time.monotonic(), self.deadline.at - self._request.budget.timeout), 0)
+        cause = Cause(Reason.ERROR, f"the teardown itself failed: {describe(error)}")
+        objections = {target.key: cause for target in self._targets}
+        if agreement:
+            agreement.announce(objections)
+        return Decision(self._rank, objections)
 
     def _agree(
         self, agreement: Agreement | None, objections: dict[str, Cause], undrained: dict[str, Cause]

@@ -1,8 +1,7 @@
-"""Work that must end before the world is torn down: hooks, and saves in flight."""
+"""The queue of work that must end before the world is torn down."""
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
 import functools
 import logging
@@ -10,16 +9,14 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Literal
 
 from .. import _exit, _policy
-from .._calls import Call, poll
+from .._calls import Call
 from .._errors import describe
 from .._groups import devices
 from .._policy import Deadline, Seconds
 from .._report import HookResult, Report, log, lost_saves
-
-T = TypeVar("T")
 
 SAVE_TIMEOUT = 600.0
 
@@ -51,6 +48,10 @@ class Hook:
         _watch_exit()
         with _lock:
             _queue.append(self)
+
+    @property
+    def started(self) -> bool:
+        return self._call is not None
 
     def remove(self) -> None:
         """Takes it out of the queue. Harmless if it has run or been removed."""
@@ -102,9 +103,11 @@ def run(
     return results
 
 
-def finish_saves(*, success: bool = True) -> None:
+def finish_saves(*, success: bool) -> Report:
     """For callers that cannot raise: a save that is lost fails the exit code instead."""
-    _exit.fail_on_lost_saves(Report(hooks=run(success=success, only_saves=True)))
+    report = Report(hooks=run(success=success, only_saves=True))
+    _exit.fail_on_lost_saves(report)
+    return report
 
 
 def _watch_exit() -> None:
@@ -141,52 +144,3 @@ def before_teardown(
     always = _policy.choice("when", when, ("success", "always")) == "always"
     name = getattr(function, "__qualname__", type(function).__name__)
     return Hook(name, function, timeout=_policy.seconds("timeout", timeout), always=always)
-
-
-def track(future: T, *, timeout: Seconds = SAVE_TIMEOUT) -> T:
-    """Makes the world's teardown wait for a save or upload in flight. Returns `future`.
-
-    It takes a concurrent.futures or torch future, or whatever dcp.async_save returned. `timeout`
-    starts when the teardown begins to wait.
-    """
-    limit = _policy.seconds("timeout", timeout)
-    inner: Any = getattr(future, "upload_completion", future)
-    outcome = getattr(inner, "result", None) or getattr(inner, "wait", None)
-    if not (callable(getattr(inner, "done", None)) and callable(outcome)):
-        raise TypeError(f"track needs a future with done() and result(), not {future!r}")
-    if (earlier := getattr(inner, "_nccl_teardown_hook", None)) is not None:
-        earlier.remove()  # The latest timeout holds.
-    _track(inner, outcome, type(future).__name__, limit)
-    return future
-
-
-def _track(future: Any, outcome: Callable[[], object], name: str, timeout: float) -> Hook:
-    def wait() -> None:
-        poll(future.done, Deadline.after(_policy.LONGEST))
-        outcome()
-
-    def forget_if_saved(done: concurrent.futures.Future[Any]) -> None:
-        saved = not done.cancelled() and concurrent.futures.Future.exception(done) is None
-        if saved and hook._call is None:
-            hook.remove()  # Otherwise a long job would hold every checkpoint's result.
-
-    hook = Hook(name, wait, timeout=timeout, always=True, is_save=True)
-    if isinstance(future, concurrent.futures.Future):
-        future._nccl_teardown_hook = hook  # type: ignore[attr-defined]
-        future.add_done_callback(forget_if_saved)
-    return hook
-
-
-def track_unasked(future: concurrent.futures.Future[Any]) -> None:
-    """Tracks a save that the program started. A failure that it has looked at is its own affair."""
-    hook = _track(future, future.result, "dcp.async_save", SAVE_TIMEOUT)
-
-    def seen(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        try:
-            return original(*args, **kwargs)
-        finally:
-            if future.done():
-                hook.remove()
-
-    for name in ("result", "exception"):
-        setattr(future, name, functools.partial(seen, getattr(future, name)))

@@ -10,11 +10,12 @@ import traceback
 from collections.abc import Callable
 
 from .. import _exit, _policy
+from .._calls import poll
 from .._errors import PeerFailedError, TeardownError, describe
 from .._groups import running
 from .._groups import session as sessions
 from .._groups import torch_internals as internals
-from .._policy import ABORT_RESERVE, Budget, Cause
+from .._policy import ABORT_RESERVE, Budget, Cause, Deadline
 from .._report import HookResult, Outcome, Reason, Report, Result, log, lost_saves
 from . import hooks
 from .options import Options
@@ -97,9 +98,12 @@ class Job:
         return None
 
     def peer_failed(self, error: PeerFailedError) -> None:
-        # After SIGTERM the peers are expected to go, and this rank has its own deadline.
-        ending = self._closing or self._time_left() is not None
-        if self.options.on_peer_failure == "exit" and not ending:
+        if self.options.on_peer_failure != "exit":
+            return
+        # After SIGTERM the peers are expected to go, and this rank has its own deadline. That
+        # lapses if the program chooses to carry on.
+        limit = Deadline.after(self.options.preempt_timeout)
+        if poll(lambda: self._closing or self._time_left() is None, limit) and not self._closing:
             self.end_process(1, error)
 
     # The ends.
@@ -200,7 +204,8 @@ class Job:
         """
         try:
             self._tell_peers(error or SystemExit(code))
-            if any(hook.status != "finished" for hook in self.run_hooks(success=False)):
+            unfinished = [h for h in self.run_hooks(success=False) if h.status != "finished"]
+            if unfinished or lost_saves(self.report.hooks):
                 code = code or SIGTERM_EXIT_CODE
             left = (Outcome.ABANDONED, Reason.PROCESS_EXIT, 0.0, "freed by the end of the process")
             names = map(internals.name_of, internals.groups())

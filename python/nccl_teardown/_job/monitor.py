@@ -12,7 +12,7 @@ from .._errors import PeerFailedError, describe
 from .._groups import identity
 from .._groups.ballot import Ballot
 from .._groups.messages import Action, Message
-from .._groups.session import WORLD, Session
+from .._groups.session import WORLD, WORLD_ARRIVALS, WORLD_VERDICT, Session
 from .._policy import Deadline
 from .._report import Reason, log
 
@@ -60,7 +60,7 @@ class Monitor:
                 next_beat = time.monotonic() + 1.0
                 session.join()
                 session.count(f"beat/{session.rank}", 1)
-                self._world_is_ending = session.count(f"{WORLD}/arrived") > 0
+                self._world_is_ending = session.count(WORLD_ARRIVALS) > 0
             failure = session.read(_FAILURE) or self._look_for_death()
             if failure is not None:
                 if peer := self._learn(failure):
@@ -87,14 +87,14 @@ class Monitor:
                 self._heard = (beats, time.monotonic())
             if time.monotonic() < self._heard[1] + self._silence:
                 return None
-        if running or session.count(f"left/{peer}") or session.read(f"{WORLD}/verdict"):
+        if running or session.count(f"left/{peer}") or session.read(WORLD_VERDICT):
             return None
         text = "its process is gone" if running is False else f"silent for {self._silence:g} s"
         return self._post(Message(Action.ABORT, peer, Reason.ERROR, text))
 
     def _post(self, failure: Message) -> Message:
         # A peer that aborted over an exception is the likely cause of this rank's own.
-        vote = self.session.read(f"{WORLD}/verdict")
+        vote = self.session.read(WORLD_VERDICT)
         first = self.session.write_once(
             _FAILURE, vote if vote and vote.is_failure and vote.rank != failure.rank else failure
         )

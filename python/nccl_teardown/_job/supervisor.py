@@ -20,7 +20,7 @@ from .._groups.request import Request
 from .._patching import Function, Patches
 from .._policy import Budget, Cause, Seconds
 from .._report import Report
-from . import hooks, world
+from . import hooks, tracking, world
 from .monitor import Monitor
 from .options import Options
 
@@ -52,6 +52,7 @@ class Supervisor:
         self._patches: Patches | None = None
         self._collecting = threading.local()
         self._registered = False
+        self._world_thread: threading.Thread | None = None
 
     @property
     def options(self) -> Options | None:
@@ -71,6 +72,8 @@ class Supervisor:
             atexit.register(self._drop_idle_monitor)
             os.register_at_fork(after_in_child=self._forked)
         self.patch()
+        if internals.world() is None:
+            self._drop_monitor()  # The failure of a past world is not the next job's.
         self._world_changed()
 
     def patch(self) -> None:
@@ -106,7 +109,7 @@ class Supervisor:
 
     def _save_started(self, future: Any) -> None:
         if self.options is not None:
-            hooks.track_unasked(future)
+            tracking.track_unasked(future)
 
     def _world_changed(self) -> None:
         options = self.options
@@ -117,6 +120,7 @@ class Supervisor:
             if self.monitor is not None:
                 self.monitor.stop()
             return
+        self._world_thread = threading.current_thread()
         if self.monitor is None or self.monitor.session is not session:
             self._drop_monitor()
             if session is not None:
@@ -138,13 +142,21 @@ class Supervisor:
         finally:
             self._collecting.groups = None
 
+    def called_aside(self) -> bool:
+        """Whether the caller is a restart or a watchdog, and not the thread that trains."""
+        return threading.current_thread() not in (threading.main_thread(), self._world_thread)
+
+    def finish_saves(self) -> None:
+        report = hooks.finish_saves(success=world.handling_failure() is None and world.is_well())
+        if self.job is not None and report.hooks:
+            self.job.record(report)
+
     def request(self, groups: Any, error: BaseException | None = None) -> Request:
         options = self.options or Options()
-        # A call from another thread is a restart or a watchdog, and one during an exception may
-        # be all that keeps the peers from hearing of it. Neither waits for late ranks.
-        on_main = threading.current_thread() is threading.main_thread()
-        patient = on_main and world.handling_failure() is None
-        hurried = groups is not None and on_main and not patient
+        # A call during an exception may be all that keeps the peers from hearing of it.
+        aside = self.called_aside()
+        patient = not aside and world.handling_failure() is None
+        hurried = groups is not None and not aside and not patient
         return Request.checked(
             groups,
             timeout=options.teardown_timeout,
@@ -163,7 +175,9 @@ class Supervisor:
         if within is not None and within < request.budget.timeout:
             grace = min(Budget.of(within).grace, request.budget.grace)
             request = dataclasses.replace(request, budget=Budget(within, grace))
-        ending = world.end(request, job.interruption) if job else world.end(request)
+        interruption = job.interruption if job else lambda: None
+        # After a restart the job goes on, so its hooks stay for its real end.
+        ending = world.end(request, interruption, with_hooks=not self.called_aside())
         if job is not None:
             job.record(ending.report)
         if request.peer_timeout is not None:
@@ -172,14 +186,10 @@ class Supervisor:
             self._drop_monitor()
 
     def _raise_peer_failure(self, ending: running.Ending) -> None:
-        if self.monitor is None:
-            return
-        if self.job is not None and (failure := self.monitor.peer_failure()):
+        if self.job and self.monitor and (failure := self.monitor.peer_failure()):
             raise failure
-        session = self.monitor.session
-        vote = session.verdict
-        if ending.discarded_work and vote and vote.is_failure and vote.rank != session.rank:
-            raise PeerFailedError(vote.rank, vote.text)
+        if ending.spoiled_by is not None:
+            raise PeerFailedError(ending.spoiled_by.rank, ending.spoiled_by.text)
 
     def _destroy(self, original: Function, group: Any = None) -> Any:
         if sessions.world_is_inherited():

@@ -24,8 +24,17 @@ def handling_failure() -> BaseException | None:
     return _policy.failure(sys.exc_info()[1] or _exit.uncaught())
 
 
+def is_well() -> bool:
+    """Whether this rank knows of no failure in the world that exists now."""
+    session = sessions.current()
+    return session is None or session.failure is None
+
+
 def end(
-    request: Request, interruption: Callable[[], Cause | None] = lambda: None
+    request: Request,
+    interruption: Callable[[], Cause | None] = lambda: None,
+    *,
+    with_hooks: bool = True,
 ) -> running.Ending:
     if request.groups is not None or internals.world() is None:
         return running.tear_down(request, interruption)
@@ -33,10 +42,10 @@ def end(
     # Only the world takes the exception being handled for its cause. Code often tears a subgroup
     # down inside an `except`, and carries on.
     error = request.error or handling_failure()
-    session = sessions.current()
-    success = error is None and (session is None or session.failure is None)
-    del session
-    results = hooks.run(success=success, cut_off=lambda: interruption() is not None)
+    results = []
+    if with_hooks:
+        success = error is None and is_well()
+        results = hooks.run(success=success, cut_off=lambda: interruption() is not None)
     if skipped := [hook.name for hook in results if hook.status == "skipped"]:
         # The exception may yet be caught, and then nothing else would tell of this.
         log(logging.WARNING, None, f"skipped because of an error: {', '.join(skipped)}")

@@ -35,7 +35,6 @@ if not _BASES:
 
 # What ended the last fit, validate, test or predict in this process.
 _error: BaseException | None = None
-_job: Job | None = None
 _DEVICE_PATIENCE = 5.0
 
 
@@ -64,13 +63,12 @@ class TeardownCallback(*_BASES):  # type: ignore[misc]
         )
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        global _error, _job
+        global _error
         # Until teardown() says otherwise: in a spawned rank Lightning never calls on_exception.
         _error = RuntimeError(f"the trainer's {getattr(stage, 'value', stage)} did not finish")
         world = internals.world()
         if supervisor.job is None and world is not None and world.size() > 1:
-            _job = Job(self._options, show=lambda rank, error: None)
-            lifetime = Lifetime(_job)
+            lifetime = Lifetime(Job(self._options, show=lambda rank, error: None))
             _exit.before_threads_join(lambda: _main_thread_ended(lifetime))
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -80,15 +78,16 @@ class TeardownCallback(*_BASES):  # type: ignore[misc]
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         global _error
         _error = _policy.failure(exception)
-        if _error is None or _job is None or not _job.is_open:
+        if _error is None or supervisor.job is None:
             return
         log(logging.ERROR, trainer.global_rank, describe(_error))
-        # Lightning moves the model to the CPU next, which would block behind a stuck collective.
+        # Lightning goes on to save checkpoints and to move the model to the CPU. That would block
+        # behind a stuck collective, and after an abort it would save garbage.
         stuck = devices.current() is not None and not Call(devices.synchronize_all).wait(
             Deadline.after(_DEVICE_PATIENCE)
         )
         if stuck:
-            _job.finish(_error)
+            raise exception
 
 
 def _main_thread_ended(lifetime: Lifetime) -> None:

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 import sys
-import threading
 import weakref
+from types import ModuleType
 from typing import Any
 
 from .._calls import Call
 from .._errors import TeardownError
 from .._groups import devices
 from .._groups import torch_internals as internals
+from .._groups.rendezvous import Rendezvous
 from .._job import hooks, world
 from .._job.options import Options
 from .._job.supervisor import supervisor, uninstall
-from .._patching import Function, Patches
+from .._patching import Function, Patches, attachment_point
 from .._policy import Budget, Deadline, Seconds
 from . import _install
 
@@ -29,6 +31,8 @@ _SAVE_QUEUES = (
 )
 # In-process restart calls from a side thread, and gives that thread 10 s.
 _RESTART_LIMIT = 8.0
+# Callbacks that take longer than this may be waiting for a peer.
+_QUICK = 1.0
 
 # Set by a caller that knows that the job has failed.
 _failure = contextvars.ContextVar[BaseException | None]("failure", default=None)
@@ -47,20 +51,19 @@ def install(
 
 def _attach(patches: Patches) -> None:
     state = _install.framework(_STATE, "install nccl-teardown's `megatron` extra")
-    if not hasattr(state, _GROUPS):
-        raise RuntimeError(f"nccl-teardown cannot attach: this version has no {_STATE}.{_GROUPS}")
+    attachment_point(state, _GROUPS)
     patches.wrap(state, "destroy_model_parallel", _destroy_model_parallel)
     patches.when_imported(
         "megatron.training.training",
         lambda training: patches.wrap(training, "pretrain", _install.guarded),
     )
     for name in _SAVE_QUEUES:
-        patches.when_imported(
-            name,
-            lambda module: patches.wrap(
-                module.AsyncCallsQueue, "schedule_async_request", _schedule
-            ),
-        )
+        patches.when_imported(name, functools.partial(_attach_to_saves, patches))
+
+
+def _attach_to_saves(patches: Patches, module: ModuleType) -> None:
+    queue = attachment_point(module, "AsyncCallsQueue")
+    patches.wrap(queue, "schedule_async_request", _schedule)
 
 
 def _schedule(original: Function, queue: Any, *args: Any, **kwargs: Any) -> Any:
@@ -92,13 +95,12 @@ def _destroy_model_parallel(original: Function) -> None:
     if internals.world() is None:
         original()
         return
-    limit = (supervisor.options or Options()).teardown_timeout
-    if threading.current_thread() is threading.main_thread():
-        hooks.finish_saves(success=world.handling_failure() is None)
-    else:
-        limit = min(limit, _RESTART_LIMIT)
-    deadline, error, device = Deadline.after(limit), _failure.get(), devices.current()
-    groups = list(getattr(sys.modules[_STATE], _GROUPS) or ())
+    options, aside = supervisor.options or Options(), supervisor.called_aside()
+    limit = min(options.teardown_timeout, _RESTART_LIMIT) if aside else options.teardown_timeout
+    if not aside:
+        supervisor.finish_saves()
+    state, error, device = sys.modules[_STATE], _failure.get(), devices.current()
+    groups, grace = list(getattr(state, _GROUPS) or ()), Budget.of(limit).grace
 
     def reset_state() -> None:
         devices.bind(device)
@@ -108,7 +110,11 @@ def _destroy_model_parallel(original: Function) -> None:
 
     # Megatron's callbacks need the groups, so they go first. They can wait for the device, though.
     reset = Call(reset_state)
-    if not reset.wait(deadline.within(Budget.of(limit).grace / (5 if error else 1))):
+    peers = Rendezvous("megatron", reset.done)
+    if not (aside or world.handling_failure() or reset.wait(Deadline.after(_QUICK))):
+        peers.wait(options.peer_timeout, grace)
+    deadline = Deadline.after(limit)
+    if not reset.wait(deadline.within(grace / (5 if error else 1))):
         error = error or TimeoutError("Megatron's teardown callbacks are stuck")
     elif reset.error is not None:
         raise reset.error  # Megatron keeps its groups when a callback refuses.
@@ -118,3 +124,5 @@ def _destroy_model_parallel(original: Function) -> None:
         raise TeardownError("Megatron's teardown callbacks are still running")
     if reset.error is not None:
         raise reset.error
+    # This cache belongs to a thread, and the reset has cleared only its own.
+    getattr(state, "_clear_dtensor_sharding_cache", lambda: None)()

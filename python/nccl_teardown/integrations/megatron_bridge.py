@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .._groups import torch_internals as internals
-from .._job import hooks, world
+from .._job import world
 from .._job.options import Options
 from .._job.supervisor import supervisor, uninstall
 from .._patching import Function, Patches
@@ -40,9 +40,8 @@ def _pretrain(original: Function, *args: Any, **kwargs: Any) -> Any:
 
 def _clean_up(original: Function, *args: Any, **kwargs: Any) -> None:
     """Bridge comes here for a planned sys.exit too, and begins by killing its checkpoint writer."""
-    error = world.handling_failure()
-    hooks.finish_saves(success=error is None)
-    token = megatron._failure.set(error)
+    supervisor.finish_saves()
+    token = megatron._failure.set(world.handling_failure())
     try:
         original(*args, **kwargs)
     finally:
