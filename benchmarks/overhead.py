@@ -88,13 +88,19 @@ def _training_step(rank: Rank) -> dict[str, float]:
 
     def block() -> float:
         dist.init_process_group("gloo")
-        seconds = timeit.timeit(step, number=8000) / 8000
+        # Only one rank works, so that the ranks do not compete for the cores.
+        seconds = timeit.timeit(step, number=4000) / 4000 if rank.rank == 0 else 1.0
+        rank.meet()
         nt.destroy_process_group()
         return seconds * 1e6
 
-    blocks = [(block(), nt.guard()(block)()) for _ in range(9)]
-    plain, guarded = (statistics.median(times) for times in zip(*blocks, strict=True))
-    return {"step_us": plain, "guarded_step_us": guarded}
+    # Each block is compared with its two neighbours, which cancels the machine's drift.
+    times = [block(), *(run() for _ in range(40) for run in (nt.guard()(block), block))]
+    ratios = [2 * times[n] / (times[n - 1] + times[n + 1]) for n in range(1, len(times), 2)]
+    return {
+        "step_us": statistics.median(times[::2]),
+        "guarded_step_ratio": statistics.median(ratios),
+    }
 
 
 def _rank_main(rank: Rank, pipe: Connection) -> None:

@@ -55,12 +55,7 @@ def _overhead(figures: dict[str, float]) -> Iterator[Ratio]:
         ratio = figures["destroy_s"] / figures["bare_destroy_s"]
         yield "one communicator: ours / ncclCommDestroy", ratio, "<", 1.05
     yield "waiting: percent of a core", 100 * figures["waiting_cores"], "<", 2
-    yield (
-        "training step: guarded / plain",
-        figures["guarded_step_us"] / figures["step_us"],
-        "<",
-        1.02,
-    )
+    yield "training step: guarded / plain", figures["guarded_step_ratio"], "<", 1.02
 
 
 def of(results: dict[str, Any]) -> list[dict[str, Any]]:

@@ -36,7 +36,10 @@ class Environment:
         self.run("uv", "venv", "-q", "--python", find_python(python), folder / "venv")
 
     def run(self, *command: object, cwd: Path | None = None) -> None:
-        variables = os.environ | {"PATH": f"{self.bin}:{os.environ['PATH']}", "UV_NATIVE_TLS": "1"}
+        variables = os.environ | {
+            "PATH": f"{self.bin}:{os.environ['PATH']}",
+            "UV_SYSTEM_CERTS": "1",
+        }
         variables.pop("PYTHONDONTWRITEBYTECODE", None)  # Or every rank would compile torch again.
         words = list(map(str, command))
         subprocess.run(words, cwd=cwd or self.folder, env=variables, check=True, timeout=_LIMIT)

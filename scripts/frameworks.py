@@ -26,7 +26,14 @@ def _check(packages: Sequence[str], tests: str, keyword: str, bare: Sequence[str
     return "3.12", check
 
 
+def _oldest_megatron(environment: Environment) -> None:
+    packages = ("megatron-core==0.16.1", "nvidia-resiliency-ext", "torch==2.14.1")
+    environment.install(ROOT, *TEST_TOOLS, *packages)
+    environment.pytest("-n", 2, "tests/frameworks/test_megatron.py")
+
+
 CHECKS = {
+    "megatron-0.16": ("3.11", _oldest_megatron),
     "nemo": _check(["nemo-toolkit[asr]==3.0.0"], "tests/frameworks/test_lightning.py", "nemo"),
     "bridge": _check(_BRIDGE_NEEDS.split(), _RECIPES, "bridge", ["megatron-bridge==0.8.0"]),
     "torchtitan": _check(["torchtitan==0.4.0"], _RECIPES, "torchtitan"),

@@ -18,7 +18,9 @@ _TORCH_TESTS = (
 _NCCL_TESTS = ("tests/communicators/test_teardown.py", "tests/communicators/test_wake_proxies.py")
 _NCCL = {
     "2.18": "nvidia-nccl-cu12==2.18.3",
+    "2.20": "nvidia-nccl-cu12==2.20.5",
     "2.21": "nvidia-nccl-cu12==2.21.5",
+    "2.22": "nvidia-nccl-cu12==2.22.3",
     "2.26": "nvidia-nccl-cu12==2.26.2",
     "2.27": "nvidia-nccl-cu12==2.27.7",
     "2.30": "nvidia-nccl-cu13==2.30.7",
@@ -29,7 +31,7 @@ _NCCL = {
 def _torch(python: str, requirement: str) -> Check:
     def check(environment: Environment) -> None:
         environment.install(ROOT, *TEST_TOOLS, requirement)
-        environment.pytest("-n", 3, *_TORCH_TESTS)
+        environment.pytest("-n", 4, *_TORCH_TESTS)
 
     return python, check
 
