@@ -26,7 +26,8 @@ def test_healthy_communicators_are_really_freed(raw_ranks, blocking, mode):
         report = nt.teardown(comms, mode=mode)
         assert report.clean and report.restartable and report.simulated
         assert rank.live_blocks() == before
-        assert rank.contexts() == [rank.index]
+        if comms[0]._library.version >= 22600 or (blocking and mode == "abort"):
+            assert rank.contexts() == [rank.index]  # Older NCCL's own threads select device 0.
         assert comms[0].status().phase == "closed"
         assert rank.outcomes(nt.teardown(comms)) == rank.outcomes(report)
         rank.note(outcomes=rank.outcomes(report))
@@ -83,15 +84,17 @@ def test_a_killed_peer_shows_in_the_status_and_means_abort_at_once(raw_ranks, bl
         me.meet()
         if rank.index == 1:
             os.kill(os.getpid(), signal.SIGKILL)
+        if comm._library.version // 100 in (218, 226, 227):  # These drop their proxy's errors.
+            assert rank.outcomes(nt.teardown([comm], grace=1)) == [("aborted", "grace_expired")]
+            return
         rank.until(lambda: comm.status().error.is_error)
         assert comm.status().error == nt.async_error(ctypes.c_void_p(comm.handle))
         (result,) = nt.teardown([comm], timeout=30).results
         assert (result.outcome, result.reason) == ("aborted", "nccl_error") and result.seconds < 10
-        rank.note(error=result.nccl_error.name)
+        assert result.nccl_error.name in ("REMOTE_ERROR", "SYSTEM_ERROR")
 
     job = raw_ranks(main, blocking=blocking, env={"NCCL_HOSTID": "host-{rank}"}).wait()
     assert job.codes == [0, -9], job
-    assert job[0].notes["error"] in ("REMOTE_ERROR", "SYSTEM_ERROR")
 
 
 @both_modes

@@ -150,11 +150,13 @@ def test_init_works_again_on_the_same_store_with_ranks_seconds_apart(ranks, stor
 
 def test_twenty_cycles_leak_no_threads_descriptors_or_memory(ranks, nccl_backend):
     def main(backend):
+        import ctypes
         import gc
 
         def usage():
             gc.collect()
             time.sleep(0.5)
+            ctypes.CDLL(None).malloc_trim(0)  # malloc keeps megabytes for each thread that it saw.
             with open("/proc/self/statm") as statm:
                 megabytes = int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
             counts = [len(os.listdir(f"/proc/self/{kind}")) for kind in ("task", "fd")]

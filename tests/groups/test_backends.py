@@ -112,7 +112,8 @@ def test_groups_from_split_group_and_device_mesh(ranks):
     def main():
         from torch.distributed.device_mesh import init_device_mesh
 
-        rank.init("cpu:gloo,cuda:nccl" if torch.__version__ >= "2.9" else "nccl", eager=True)
+        # Older torch hangs in its own split of a Gloo backend.
+        rank.init("cpu:gloo,cuda:nccl" if torch.__version__ >= "2.14" else "nccl", eager=True)
         half = dist.split_group(split_ranks=[[0, 1], [2, 3]])
         some = dist.split_group(split_ranks=[[0, 3]])
         mesh = init_device_mesh("cuda", (2, 2), mesh_dim_names=("dp", "tp"))

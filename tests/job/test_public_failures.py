@@ -13,9 +13,9 @@ def leak_warning(text):
     return "was not called before program exit" in text or "not finalized before" in text
 
 
-def torn_down(process):
+def torn_down(job):
     """Without a teardown, older torch warns and aborts in a destructor, and newer torch leaks."""
-    return bool(process.frees) and not leak_warning(process.err)
+    return any(p.frees for p in job) and not any(leak_warning(p.err) for p in job)
 
 
 def started_to_fail(job):
@@ -47,8 +47,7 @@ def test_leak_warnings_do_not_bury_the_error(ranks, runner):
     job = ranks(EXAMPLES / "buried_error.py", runner=runner, env=NCCL_LOG).wait()
     assert job.codes == [1, 1]
     # A rank that hears of its peer's failure first leaves without a teardown of its own.
-    assert any(map(torn_down, job)) == (runner is not None), job
-    assert runner is None or not any(leak_warning(process.err) for process in job)
+    assert torn_down(job) == (runner is not None), job
     assert all("KeyError: 'warmup_steps'" in process.err for process in job)
     assert runner is None or all(process.err.count("\n") < 15 for process in job), job
 
@@ -64,10 +63,11 @@ def test_the_last_rank_finishes_although_it_is_later_than_the_timeout(ranks, run
 @pytest.mark.parametrize("fail", [[], ["--fail"]], ids=["success", "error"])
 @pytest.mark.parametrize("fixed", [[], ["--fixed"]], ids=["stock", "ours"])
 def test_a_trainers_cleanup_destroys_the_groups(ranks, fail, fixed):
-    for process in ranks(EXAMPLES / "trainer_cleanup.py", args=fail + fixed, env=NCCL_LOG).wait():
+    job = ranks(EXAMPLES / "trainer_cleanup.py", args=fail + fixed, env=NCCL_LOG).wait()
+    assert torn_down(job) == bool(fixed), job
+    for process in job:
         assert process.code == len(fail), process
         assert f"groups left: {not fixed}" in process.out
-        assert torn_down(process) == bool(fixed)
         assert not fixed or ("1 aborted" if fail else "1 destroyed") in process.out
 
 

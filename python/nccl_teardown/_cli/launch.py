@@ -15,9 +15,12 @@ from . import simulate
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    """It is left in TIME_WAIT, so a server can bind it but the kernel gives it to nobody else."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(10)
+        with socket.create_connection(server.getsockname(), 10):
+            server.accept()[0].close()
+        return int(server.getsockname()[1])
 
 
 def rank_variables(size: int) -> list[dict[str, str]]:

@@ -209,14 +209,14 @@ class Agreement:
             proposal = self._abort(_SILENT)
         return dict.fromkeys(self._ballot_of, proposal)
 
-    def announce(self, objections: Mapping[str, Cause]) -> None:
-        """Posts that this rank aborts everything, and waits for nobody."""
+    def announce(self, objections: Mapping[str, Cause]) -> Call[Verdicts]:
+        """Starts to post that this rank aborts everything, and waits for nobody."""
         # The cause that says most about the job speaks for the world.
         causes = sorted(objections.values(), key=lambda cause: cause.reason is not Reason.ERROR)
         cause_of = {self._ballot_of[key]: cause for key, cause in objections.items()}
         if self._world:
             cause_of[self._world] = causes[0]
-        self._start(
+        return self._start(
             lambda: self._collect(lambda ballot: ballot.decide(self._abort(cause_of[ballot])))
         )
 

@@ -30,7 +30,11 @@ class Drain:
         self._has_graphs: bool | None = None
 
     def work_in_flight(self) -> bool:
-        return self._idle is not None and not self._idle.wait(Deadline.after(0.02))
+        if self._idle is None or self._idle.wait(Deadline.after(0.02)):
+            return False
+        # On a busy host an idle device can be slow to say so.
+        pending = Call(internals.groups_with_pending_work)
+        return not self._idle.wait(Deadline.after(0.1), lambda: pending.value)
 
     def _errors(self) -> dict[str, Cause]:
         return {

@@ -25,7 +25,7 @@ from .request import Request
 from .target import Kind, Target
 
 _GRAPH_PATIENCE = 2.0
-# What a store that has stopped answering may cost, at each of the two points where it can.
+# What a store that has stopped answering may cost, at each point where it can.
 _STORE_PATIENCE = 0.5
 _LEAVE_LIMIT = 2.5
 _DROP_LIMIT = 1.0
@@ -127,7 +127,10 @@ class GroupTeardown:
         wanted = {target.key for target in self._targets} - objections.keys()
         start, grace = self._began, request.budget.grace
         if agreement and not wanted:
-            agreement.announce(objections)
+            posted = agreement.announce(objections)
+            if request.error is not None:
+                # The abort can fail the peers, and their errors must not be taken for the first.
+                posted.wait(Deadline.after(min(_STORE_PATIENCE, request.budget.timeout / 10)))
         elif agreement and request.peer_timeout is not None:
             with self._phase("peers"):
                 everyone = agreement.gather(Deadline.after(request.peer_timeout), grace)
