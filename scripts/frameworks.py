@@ -9,10 +9,14 @@ from .environments import ROOT, TEST_TOOLS, Check, Environment, main
 
 _RECIPES = "tests/frameworks/test_recipes.py"
 _OWNERS = "tests/communicators/test_adopt.py"
-# Its full list includes kernel packages that must be compiled for a GPU.
+# The full lists of these two include GPU kernel packages that cannot be installed everywhere.
 _BRIDGE_NEEDS = (
     "accelerate datasets diffusers einops hydra-core megatron-core nvidia-resiliency-ext omegaconf "
     "peft qwen-vl-utils rich sentencepiece tensorboard tiktoken timm torch transformers wandb"
+)
+_SGLANG_NEEDS = (
+    "aiohttp fastapi ipython meteorjson msgspec pillow psutil pybase64 pydantic pyzmq requests "
+    "torchvision tqdm transformers"
 )
 
 
@@ -42,7 +46,7 @@ CHECKS = {
         ["ms-swift==4.6.0", "mcore-bridge", "megatron-core", "torch==2.14.1"], _RECIPES, "swift"
     ),
     "vllm": _check(["vllm==0.35.0"], _OWNERS, "vllm"),
-    "sglang": _check(["sglang==1.0.1", "--prerelease=allow"], _OWNERS, "sglang"),
+    "sglang": _check(_SGLANG_NEEDS.split(), _OWNERS, "sglang", ["sglang==1.0.1"]),
 }
 
 if __name__ == "__main__":
