@@ -126,12 +126,13 @@ def test_a_forked_rank_that_fails_does_not_wait_for_its_peers(launcher_with):
 
     launcher = launcher_with("torch", "lightning.pytorch", "pytorch_lightning")
     job = launcher(main, size=1, set_up=SET_UP).wait(120)
-    assert job.codes == [1] and "ZeroDivisionError" in job[0].err, job
+    assert job.codes == [1] and "[rank 1]: the job failed" in job[0].err, job
+    assert "ZeroDivisionError" in job[0].err
 
 
-@pytest.mark.parametrize("runner", [None, []], ids=["callback", "runner-too"])
-def test_a_rank_that_fails_with_stuck_work_saves_no_garbage(launcher_with, runner):
-    def main(set_up):
+@pytest.mark.parametrize("case", ["callback", "runner-too", "except-blocks"])
+def test_a_rank_that_fails_with_stuck_work_saves_no_garbage(launcher_with, case):
+    def main(set_up, case):
         import lightning.pytorch as pl
 
         class Model(pl.LightningModule):
@@ -153,18 +154,25 @@ def test_a_rank_that_fails_with_stuck_work_saves_no_garbage(launcher_with, runne
         names, model = {}, Model()
         model.layer = torch.nn.Linear(2, 1)
         exec(set_up, names)
-        pl.Trainer(
+        trainer = pl.Trainer(
             accelerator="cpu",
             devices=2,
             strategy=pl.strategies.DDPStrategy(process_group_backend="cpu:gloo,cuda:nccl"),
             logger=False,
             callbacks=[*names["callbacks"], Saver()],
-        ).fit(model, torch.utils.data.DataLoader(torch.ones(8, 2)))
+        )
+        try:
+            trainer.fit(model, torch.utils.data.DataLoader(torch.ones(8, 2)))
+        finally:
+            if case == "except-blocks":
+                rank.idle()
 
     launcher = launcher_with("torch", "lightning.pytorch", "pytorch_lightning")
-    job = launcher(main, runner=runner, env=NCCL_LOG, set_up=SET_UP).wait(120)
-    assert job.codes == [1, 1] and (job[1].notes, job[1].frees) == ({}, ["Abort"]), job
-    assert "rank 1 failed: RuntimeError: bad batch" in job[0].err
+    runner = [] if case == "runner-too" else None
+    job = launcher(main, runner=runner, env=NCCL_LOG, set_up=SET_UP, case=case).wait(120, ranks=[0])
+    assert job[0].code == 1 and "rank 1 failed: RuntimeError: bad batch" in job[0].err, job
+    if case != "except-blocks":
+        assert job.wait().codes == [1, 1] and (job[1].notes, job[1].frees) == ({}, ["Abort"]), job
 
 
 @pytest.mark.parametrize("ending", ["success", "exception", "SIGTERM"])

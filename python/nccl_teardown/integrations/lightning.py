@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import logging
+import multiprocessing
 from typing import Any, Literal
 
 from .. import _exit, _policy
@@ -12,10 +13,11 @@ from .._calls import Call
 from .._errors import describe
 from .._groups import devices
 from .._groups import torch_internals as internals
-from .._job.job import Job
+from .._job.job import Job, log_traceback
 from .._job.lifetime import Lifetime
 from .._job.options import Options
 from .._job.supervisor import supervisor
+from .._patching import Function, Patches
 from .._policy import Deadline, Seconds
 from .._report import log
 
@@ -64,10 +66,16 @@ class TeardownCallback(*_BASES):  # type: ignore[misc]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         global _error
-        # Until teardown() says otherwise: in a spawned rank Lightning never calls on_exception.
+        # Until teardown() says otherwise, since not every exception reaches on_exception.
         _error = RuntimeError(f"the trainer's {getattr(stage, 'value', stage)} did not finish")
         world = internals.world()
-        if supervisor.job is None and world is not None and world.size() > 1:
+        if world is None or world.size() == 1:
+            return
+        if multiprocessing.parent_process() and __name__ not in supervisor.integrations:
+            patches = Patches()
+            patches.wrap(type(trainer), "_run_stage", _run_stage)
+            supervisor.integrations[__name__] = patches
+        if supervisor.job is None:
             lifetime = Lifetime(Job(self._options, show=lambda rank, error: None))
             _exit.before_threads_join(lambda: _main_thread_ended(lifetime))
 
@@ -87,7 +95,24 @@ class TeardownCallback(*_BASES):  # type: ignore[misc]
             Deadline.after(_DEVICE_PATIENCE)
         )
         if stuck:
+            # The program's own `except` may block on the device too, and never reach the exit.
+            if supervisor.monitor is not None:
+                supervisor.monitor.tell_peers(describe(_error))
             raise exception
+
+
+def _run_stage(original: Function, trainer: Any) -> Any:
+    """Sees the exception of a spawned rank, where Lightning never calls on_exception.
+
+    It is logged here because the parent shows only the first rank to exit, which may be a peer.
+    """
+    global _error
+    try:
+        return original(trainer)
+    except Exception as error:
+        _error = error
+        log_traceback(trainer.global_rank, error)
+        raise
 
 
 def _main_thread_ended(lifetime: Lifetime) -> None:
