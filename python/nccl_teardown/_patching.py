@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.abc
 import importlib.machinery
+import importlib.util
 import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -54,6 +55,19 @@ class Patches:
         finder = _AfterImport(module, action)
         sys.meta_path.insert(0, finder)
         self._undo.append(finder.remove)
+
+    def when_imported_from(
+        self, package: str, name: str, action: Callable[[ModuleType], None]
+    ) -> None:
+        """`when_imported` for a package's module. If that has moved, the package raises."""
+        module = f"{package}.{name}"
+
+        def check(_: ModuleType) -> None:
+            if importlib.util.find_spec(module) is None:
+                raise RuntimeError(f"nccl-teardown cannot attach: this version has no {module}")
+
+        self.when_imported(package, check)
+        self.when_imported(module, action)
 
     def undo(self) -> None:
         while self._undo:

@@ -243,7 +243,8 @@ def test_a_group_is_not_aborted_for_its_namesake(ranks):
 
 
 @pytest.mark.parametrize(
-    ("step", "outcome"), [("_agree", "aborted"), ("_leave_store", "destroyed")]
+    ("step", "outcome"),
+    [("_agree", "aborted"), ("_hurry", "destroyed"), ("_leave_store", "destroyed")],
 )
 def test_an_error_inside_the_teardown_leaves_nothing_behind_and_a_true_report(ranks, step, outcome):
     def main(step, outcome):

@@ -103,6 +103,49 @@ def test_a_hook_that_fails_or_overruns_makes_a_successful_block_raise(raw_ranks)
     raw_ranks(main, size=1).succeed()  # The program was told, so the exit code is its own.
 
 
+@pytest.mark.parametrize(("seen", "code"), [(False, 1), (True, 0)])
+def test_a_save_lost_under_an_exception_that_is_caught_does_not_exit_0(raw_ranks, seen, code):
+    def main(seen):
+        import concurrent.futures
+        import contextlib
+
+        with contextlib.suppress(KeyboardInterrupt), nt.guard() as job:
+            nt.track(concurrent.futures.Future()).set_exception(OSError("upload"))
+            raise KeyboardInterrupt
+        if seen:
+            with contextlib.suppress(nt.TeardownError):
+                job.report.raise_for_status()
+
+    job = raw_ranks(main, size=1, seen=seen).wait()
+    assert job.codes == [code] and "OSError: upload" in job[0].err, job
+
+
+def test_hooks_that_a_side_threads_destroy_put_off_run_at_exit(ranks):
+    def main():
+        import asyncio
+
+        nt.install()
+        rank.init("gloo")
+        nt.before_teardown(lambda: rank.note(flushed=True))
+        asyncio.run(asyncio.to_thread(dist.destroy_process_group))
+
+    assert ranks(main, size=1).succeed()[0].notes == {"flushed": True}
+
+
+def test_a_torch_that_has_moved_its_savers_is_named(ranks):
+    def main():
+        import pytest
+
+        from nccl_teardown._groups import torch_internals
+
+        torch_internals._SAVERS["_moved"] = "Saver"
+        nt.install()
+        with pytest.raises(RuntimeError, match=r"no torch\.distributed\.checkpoint\._moved"):
+            __import__("torch.distributed.checkpoint")
+
+    ranks(main, size=1).succeed()
+
+
 @pytest.mark.parametrize("runner", [None, ["--exit-timeout=2"]], ids=["plain", "runner"])
 @pytest.mark.parametrize("guarded", [False, True], ids=["unguarded", "guarded"])
 def test_an_unfinished_save_exits_non_zero_and_in_time(raw_ranks, runner, guarded):

@@ -183,6 +183,16 @@ class GroupTeardown:
             grace_end=max(self._grace_end, moment),
             interruption=lambda: self._interruption,
         )
+        try:
+            self._hurry(act, library)
+        except Exception as error:  # The frees have begun, so their results must still be told.
+            self._report.notes.append(f"the teardown itself failed: {describe(error)}")
+            wait_for(act.wait, self._end, None)
+        _leaks.extend(act.unreleased())
+        return [act.result(target, self._began) for target in self._targets]
+
+    def _hurry(self, act: Act, library: _core.Library | None) -> None:
+        """Waits for the frees, and removes what it can of what holds them up."""
         wake = proxy_waker(library) if library and self._request.wake_proxies else None
         patience = self._end.within(min(_GRAPH_PATIENCE, self._end.remaining() / 2))
         if not wait_for(act.wait, patience, wake):
@@ -191,8 +201,6 @@ class GroupTeardown:
                 self._report.notes.append(note)
                 self._reset_graphs(live, self._end)
             wait_for(act.wait, self._end, wake)
-        _leaks.extend(act.unreleased())
-        return [act.result(target, self._began) for target in self._targets]
 
     def _reset_graphs(self, doomed: list[object], deadline: Deadline) -> None:
         def reset() -> None:

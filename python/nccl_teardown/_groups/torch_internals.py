@@ -31,8 +31,8 @@ _BY_GROUP = (
     "pg_coalesce_state",
 )
 _SAVERS = {
-    "torch.distributed.checkpoint._async_thread_executor": "_ThreadBasedAsyncCheckpointExecutor",
-    "torch.distributed.checkpoint._async_process_executor": "_ProcessBasedAsyncCheckpointExecutor",
+    "_async_thread_executor": "_ThreadBasedAsyncCheckpointExecutor",
+    "_async_process_executor": "_ProcessBasedAsyncCheckpointExecutor",
 }
 _LOG_ERRORS = 2
 _log_level_lock = threading.Lock()
@@ -274,7 +274,8 @@ def watch_async_saves(patches: Patches, started: Callable[[Any], None]) -> None:
         return future
 
     def attach(module: ModuleType) -> None:
-        patches.wrap(_need(module, _SAVERS[module.__name__]), "execute_save", execute)
+        saver = _SAVERS[module.__name__.rpartition(".")[2]]
+        patches.wrap(_need(module, saver), "execute_save", execute)
 
-    for module_name in _SAVERS:
-        patches.when_imported(module_name, attach)
+    for name in _SAVERS:
+        patches.when_imported_from("torch.distributed.checkpoint", name, attach)

@@ -42,6 +42,7 @@ class Hook:
     ) -> None:
         self._name, self._function, self._timeout = name, function, timeout
         self._always, self._is_save = always, is_save
+        self._due_at_exit = is_save
         self._unsaved = unsaved  # Whether skipping it would lose a save.
         self._call: Call[object] | None = None
         self._began = 0.0
@@ -87,13 +88,16 @@ def _call(function: Callable[[], object], device: int | None) -> None:
 
 
 def run(
-    *, success: bool, cut_off: Callable[[], bool] = lambda: False, only_saves: bool = False
+    *,
+    success: bool,
+    cut_off: Callable[[], bool] = lambda: False,
+    only: Callable[[Hook], bool] = lambda hook: True,
 ) -> list[HookResult]:
     """Runs the queue, first in, first out. Each entry has its own timeout."""
     results: list[HookResult] = []
     while not getattr(_inside, "hook", False):
         with _lock:
-            hook = next((hook for hook in _queue if hook._is_save or not only_saves), None)
+            hook = next(filter(only, _queue), None)
         if hook is None:
             break
         results.append(hook._run(success, cut_off))
@@ -104,8 +108,19 @@ def run(
 
 
 def finish_saves(*, success: bool) -> Report:
+    return _finish(success, lambda hook: hook._is_save)
+
+
+def put_off() -> None:
+    """Call for a teardown that leaves the queue alone. If no other follows, the exit runs it."""
+    with _lock:
+        for hook in _queue:
+            hook._due_at_exit = True
+
+
+def _finish(success: bool, only: Callable[[Hook], bool]) -> Report:
     """For callers that cannot raise: a save that is lost fails the exit code instead."""
-    report = Report(hooks=run(success=success, only_saves=True))
+    report = Report(hooks=run(success=success, only=only))
     _exit.fail_on_lost_saves(report)
     return report
 
@@ -122,7 +137,7 @@ def _watch_exit() -> None:
 
 
 def _main_thread_ended() -> None:
-    finish_saves(success=_exit.uncaught() is None)
+    _finish(_exit.uncaught() is None, lambda hook: hook._due_at_exit)
     _exit.fail_forked_child()
     if any(hook._call is not None and not hook._call.done() for hook in _overran):
         _exit.arm(_exit.FINALIZE_LIMIT, 1)  # Python is about to wait for that save's thread.

@@ -23,7 +23,7 @@ from .preemption import SIGTERM_EXIT_CODE, Preemption
 from .supervisor import supervisor
 
 
-def _log_traceback(rank: int | None, error: BaseException) -> None:
+def log_traceback(rank: int | None, error: BaseException) -> None:
     text = "".join(traceback.format_exception(error)).rstrip()
     log(logging.ERROR, rank, f"the job failed\n{text}")
 
@@ -41,7 +41,7 @@ class Job:
         *,
         owns_process: bool = False,
         wait_for_world: bool = False,
-        show: Callable[[int | None, BaseException], None] = _log_traceback,
+        show: Callable[[int | None, BaseException], None] = log_traceback,
         on_end: Callable[[Report, BaseException | None], None] = lambda report, error: None,
     ) -> None:
         self.options = options
@@ -139,14 +139,16 @@ class Job:
                 self._fail(late, show=False)
                 raise
         finally:
-            for part in self._parts:
+            for part in self._parts:  # The job's report answers for them from here on.
                 part._raised = True
+            _exit.fail_on_lost_saves(self.report)
             self._release()
             self._on_end(self.report, error)
 
     def _succeed(self) -> None:
         self.run_hooks(success=True)
         if lost := lost_saves(self.report.hooks):
+            self.report._raised = True
             raise TeardownError(f"not everything was saved: {'; '.join(map(str, lost))}")
         self._raise_if_preempted()
         self._tear_down(None)

@@ -46,6 +46,8 @@ def end(
     if with_hooks:
         success = error is None and is_well()
         results = hooks.run(success=success, cut_off=lambda: interruption() is not None)
+    else:
+        hooks.put_off()
     if skipped := [hook.name for hook in results if hook.status == "skipped"]:
         # The exception may yet be caught, and then nothing else would tell of this.
         log(logging.WARNING, None, f"skipped because of an error: {', '.join(skipped)}")

@@ -53,8 +53,9 @@ def _attach(patches: Patches) -> None:
     state = _install.framework(_STATE, "install nccl-teardown's `megatron` extra")
     attachment_point(state, _GROUPS)
     patches.wrap(state, "destroy_model_parallel", _destroy_model_parallel)
-    patches.when_imported(
-        "megatron.training.training",
+    patches.when_imported_from(
+        "megatron.training",
+        "training",
         lambda training: patches.wrap(training, "pretrain", _install.guarded),
     )
     for name in _SAVE_QUEUES:
