@@ -33,7 +33,7 @@ class Monitor:
     ) -> None:
         self.session = session
         session.enrols = True
-        # Keeps the store's total load from all monitors near 4,000 requests a second.
+        # Up to 8,000 ranks, keeps the load from all monitors near 4,000 requests a second.
         self._interval = min(max(session.size / 1000, 0.2), 8.0)
         self._silence = max(silence, 5 * max(self._interval, 1.0))
         self._on_failure = on_failure
