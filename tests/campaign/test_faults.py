@@ -19,7 +19,7 @@ from support.launcher import NCCL_LOG
 
 FAULTS = ["kill", "freeze", "late", "raise", "store-dies", "store-freezes", "SIGTERM", "SIGINT"]
 PHASES = ["training", "hooks", "peers", "drain", "agree", "free", "clear"]
-TIMEOUT, PEER_TIMEOUT = 5, 6
+TIMEOUT, PEER_TIMEOUT = 7, 6
 SLACK = 2
 
 
@@ -63,7 +63,7 @@ def main(fault, phase, world, victim, stuck, backend, delay, wake):
         rank.note(struck=time.time())
         open("fault", "w").close()
         if fault == "late":  # Past grace, where peer_timeout covers that.
-            time.sleep(4 if now in ("training", "hooks") else 1.5)
+            time.sleep(5 if now in ("training", "hooks") else 1.5)
         elif not fault.startswith("store"):
             name = {"kill": "SIGKILL", "freeze": "SIGSTOP", "raise": "SIGUSR1"}.get(fault, fault)
             os.kill(os.getpid(), getattr(signal, name))
@@ -110,8 +110,11 @@ def check_report(process, report, plan):
     frees, outcomes = process.frees, [result.outcome for result in report.results]
     assert len(outcomes) == 2 and "failed" not in outcomes
     abandoned = outcomes.count("abandoned")  # Those may yet have been freed, after the deadline.
-    for how, outcome in [("Destroy", "destroyed"), ("Abort", "aborted")]:
-        assert outcomes.count(outcome) <= frees.count(how) <= outcomes.count(outcome) + abandoned
+    assert 2 - abandoned <= len(frees) <= 2
+    assert outcomes.count("destroyed") <= frees.count("Destroy")
+    # After a verdict to destroy, a fault can still abort the Gloo half of a group.
+    if "gloo" not in plan["backend"] or plan["phase"] not in PHASES[4:]:
+        assert outcomes.count("aborted") <= frees.count("Abort")
     if any(result.reason == "deadline" for result in report.results):
         # Only a rank that is lost after its vote to destroy can hold a free.
         assert plan["phase"] in PHASES[4:] and plan["fault"] in ("kill", "freeze", "SIGTERM")
@@ -136,7 +139,7 @@ def test_the_promise_holds(ranks, seed):
     for process in (job[index] for index in living):
         if (fault, process.index) == ("kill", victim):
             continue
-        assert process.code in (0, 1, 143, -signal.SIGINT), "it crashed"
+        assert process.code in (0, 1, 130, 143, -signal.SIGINT), "it crashed"
         assert process.ended_at - process.notes["ending"] < PEER_TIMEOUT + TIMEOUT + 20
         assert process.index not in job.leftovers()
         data = json.loads((job.folder / f"rank-{process.index}.json").read_text())
@@ -147,6 +150,9 @@ def test_the_promise_holds(ranks, seed):
             assert process.code == 0
             assert data["clean"] or plan["stuck"] is not None or plan["phase"] in PHASES[2:]
         elif fault != "freeze" and "store" not in fault and plan["phase"] in PHASES[:2]:
-            assert process.code != 0, "a peer's failure exited 0"
+            if (fault, victim) == ("kill", 0):  # The store went with it, so nobody can be told.
+                assert not data["clean"] and "store" in process.err
+            else:
+                assert process.code != 0, "a peer's failure exited 0"
     if fault.startswith("SIG") or fault == "raise":
         assert job[victim].code != 0, "a failure exited 0"

@@ -1,6 +1,8 @@
 """nccl-teardown run, in real processes. Ranks use the real NCCL on the simulated device."""
 
 import json
+import os
+import signal
 import sys
 import threading
 import time
@@ -106,6 +108,24 @@ def test_the_groups_outlive_the_scripts_threads_and_atexit_handlers(ranks):
 
     for process in ranks(main, runner=[]).succeed():
         assert process.notes == {"thread": 2, "atexit": 2} and process.err == ""
+
+
+def test_an_exception_from_a_signal_handler_during_the_hooks_fails_the_job(ranks):
+    def main():
+        def fail(*_):
+            raise RuntimeError("out of time")
+
+        def hook():
+            os.kill(os.getpid(), signal.SIGALRM)
+            time.sleep(1)
+
+        rank.init("gloo")
+        if rank.index == 1:
+            signal.signal(signal.SIGALRM, fail)
+            nt.before_teardown(hook)
+
+    job = ranks(main, runner=[]).wait()
+    assert job.codes == [1, 1] and "rank 1 failed: RuntimeError: out of time" in job[0].err, job
 
 
 def test_the_exit_timer_ends_a_failed_process_that_will_not_exit(raw_ranks):

@@ -41,7 +41,7 @@ class Lifetime:
         if error is None:
             try:
                 job.run_hooks(success=True)
-            except (KeyboardInterrupt, SystemExit) as interruption:
+            except BaseException as interruption:  # From a signal handler.
                 error = interruption
                 self._fail(exit_code(error) or 1)
         # A child of multiprocessing may leave without running atexit.
