@@ -14,6 +14,7 @@ import multiprocessing
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NoReturn
@@ -72,8 +73,20 @@ def _lost_a_save(state: _State) -> bool:
 
 def fail_forked_child() -> None:
     """A forked child of multiprocessing leaves through os._exit, past every exit handler."""
-    if multiprocessing.parent_process() is not None and _lost_a_save(_state()):
+    if (
+        multiprocessing.parent_process() is not None
+        and _lost_a_save(_state())
+        and not _child_exit_code()
+    ):
         end_now(1)
+
+
+def _child_exit_code() -> object:
+    """What multiprocessing is about to exit with, which only its own frame on this stack knows."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") == "multiprocessing.process":
+            return frame.f_locals.get("exitcode")
+    return None
 
 
 def _finalizing(state: _State) -> None:
@@ -116,8 +129,8 @@ def uncaught() -> BaseException | None:
     interactive = hasattr(sys, "ps1") or sys.flags.inspect
     # pytest sets last_value for any failed test. The interpreter's own traceback starts at the top.
     error = getattr(sys, "last_value", None)
-    traceback = getattr(sys, "last_traceback", None)
-    outermost = traceback is not None and traceback.tb_frame.f_globals.get("__name__") in (
+    top = getattr(sys, "last_traceback", None)
+    outermost = top is not None and top.tb_frame.f_globals.get("__name__") in (
         "__main__",
         "runpy",
     )

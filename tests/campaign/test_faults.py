@@ -113,8 +113,11 @@ def check_report(process, report, plan):
     assert 2 - abandoned <= len(frees) <= 2
     assert outcomes.count("destroyed") <= frees.count("Destroy")
     # After a verdict to destroy, a fault can still abort the Gloo half of a group.
-    if "gloo" not in plan["backend"] or plan["phase"] not in PHASES[4:]:
-        assert outcomes.count("aborted") <= frees.count("Abort")
+    aborts = [result.reason for result in report.results if result.outcome == "aborted"]
+    if "gloo" in plan["backend"] and plan["phase"] in PHASES[4:] and "store" not in plan["fault"]:
+        aborts = [r for r in aborts if r not in ("interrupted", "peer_aborted", "grace_expired")]
+    assert len(aborts) <= frees.count("Abort")
+    assert plan["stuck"] is None or frees.count("Destroy") < 2, "stuck work was destroyed"
     if any(result.reason == "deadline" for result in report.results):
         # Only a rank that is lost after its vote to destroy can hold a free.
         assert plan["phase"] in PHASES[4:] and plan["fault"] in ("kill", "freeze", "SIGTERM")
@@ -139,7 +142,8 @@ def test_the_promise_holds(ranks, seed):
     for process in (job[index] for index in living):
         if (fault, process.index) == ("kill", victim):
             continue
-        assert process.code in (0, 1, 130, 143, -signal.SIGINT), "it crashed"
+        by_signal = {"SIGINT": (130, -signal.SIGINT), "SIGTERM": (143,)}.get(fault, ())
+        assert process.code in (0, 1, *by_signal), "it crashed"
         assert process.ended_at - process.notes["ending"] < PEER_TIMEOUT + TIMEOUT + 20
         assert process.index not in job.leftovers()
         data = json.loads((job.folder / f"rank-{process.index}.json").read_text())
@@ -151,7 +155,7 @@ def test_the_promise_holds(ranks, seed):
             assert data["clean"] or plan["stuck"] is not None or plan["phase"] in PHASES[2:]
         elif fault != "freeze" and "store" not in fault and plan["phase"] in PHASES[:2]:
             if (fault, victim) == ("kill", 0):  # The store went with it, so nobody can be told.
-                assert not data["clean"] and "store" in process.err
+                assert "store_lost" in [result["reason"] for result in data["results"]]
             else:
                 assert process.code != 0, "a peer's failure exited 0"
     if fault.startswith("SIG") or fault == "raise":

@@ -128,6 +128,22 @@ def test_an_exception_from_a_signal_handler_during_the_hooks_fails_the_job(ranks
     assert job.codes == [1, 1] and "rank 1 failed: RuntimeError: out of time" in job[0].err, job
 
 
+def test_a_child_shows_an_exception_from_a_signal_handler_during_its_hooks(raw_ranks):
+    def main():
+        import multiprocessing
+
+        def work():
+            signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+            nt.before_teardown(lambda: (os.kill(os.getpid(), signal.SIGALRM), time.sleep(1)))
+
+        child = multiprocessing.get_context("fork").Process(target=work)
+        child.start()
+        child.join(30)
+        assert child.exitcode == 1
+
+    assert "ZeroDivisionError" in raw_ranks(main, size=1, runner=[]).succeed()[0].err
+
+
 def test_the_exit_timer_ends_a_failed_process_that_will_not_exit(raw_ranks):
     def main():
         threading.Thread(target=rank.idle).start()

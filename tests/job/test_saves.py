@@ -1,5 +1,6 @@
 """Hooks and saves: never exit 0 with a lost one. Real ranks on the simulated device."""
 
+import sys
 import threading
 import time
 
@@ -120,16 +121,68 @@ def test_a_save_lost_under_an_exception_that_is_caught_does_not_exit_0(raw_ranks
     assert job.codes == [code] and "OSError: upload" in job[0].err, job
 
 
-def test_hooks_that_a_side_threads_destroy_put_off_run_at_exit(ranks):
-    def main():
+@pytest.mark.parametrize("guarded", [False, True], ids=["destroy", "guard"])
+def test_ctrl_c_during_a_later_hook_does_not_hide_a_lost_save(ranks, guarded):
+    def main(guarded):
+        import concurrent.futures
+        import contextlib
+        import os
+        import signal
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        rank.init("gloo")
+        nt.track(concurrent.futures.Future()).set_exception(OSError("upload"))
+        nt.before_teardown(lambda: (os.kill(os.getpid(), signal.SIGINT), time.sleep(1)))
+        with contextlib.suppress(KeyboardInterrupt):
+            nt.guard()(lambda: None)() if guarded else nt.destroy_process_group()
+
+    job = ranks(main, size=1, guarded=guarded).wait()
+    assert job.codes == [1] and "a save was lost" in job[0].err, job
+
+
+@pytest.mark.parametrize(("retried", "code"), [(False, 1), (True, 0)])
+def test_a_training_run_that_succeeds_makes_up_for_a_failed_attempt(raw_ranks, retried, code):
+    def main(retried):
+        import concurrent.futures
+        import contextlib
+
+        from nccl_teardown.integrations._install import guarded
+
+        def attempt():
+            nt.track(concurrent.futures.Future()).set_exception(OSError("upload"))
+            raise RuntimeError("restart")
+
+        with contextlib.suppress(RuntimeError):
+            guarded(attempt)
+        if retried:
+            guarded(sys.exit)
+
+    job = raw_ranks(main, size=1, retried=retried).wait()
+    assert job.codes == [code], job
+
+
+@pytest.mark.parametrize("failed", [False, True], ids=["success", "failure"])
+def test_hooks_that_a_side_threads_destroy_put_off_run_at_exit(ranks, failed):
+    def main(failed):
         import asyncio
+
+        def destroy():
+            try:
+                assert not failed
+            finally:
+                dist.destroy_process_group()
+
+        async def aside():
+            await asyncio.gather(asyncio.to_thread(destroy), return_exceptions=True)
 
         nt.install()
         rank.init("gloo")
-        nt.before_teardown(lambda: rank.note(flushed=True))
-        asyncio.run(asyncio.to_thread(dist.destroy_process_group))
+        nt.before_teardown(lambda: rank.note(published=True))
+        nt.before_teardown(lambda: rank.note(flushed=True), when="always")
+        asyncio.run(aside())
 
-    assert ranks(main, size=1).succeed()[0].notes == {"flushed": True}
+    notes = ranks(main, size=1, failed=failed).succeed()[0].notes
+    assert set(notes) == ({"flushed"} if failed else {"flushed", "published"})
 
 
 def test_a_torch_that_has_moved_its_savers_is_named(ranks):
@@ -190,17 +243,19 @@ def test_bad_input_is_named(call, kind, text):
         call()
 
 
-def test_a_forked_child_that_loses_a_save_exits_non_zero(raw_ranks):
-    def main():
+@pytest.mark.parametrize("code", [0, 3])
+def test_a_forked_child_that_loses_a_save_exits_non_zero(raw_ranks, code):
+    def main(code):
         import concurrent.futures
         import multiprocessing
 
         def lose():
             nt.track(concurrent.futures.Future()).set_exception(OSError("upload"))
+            sys.exit(code)
 
         child = multiprocessing.get_context("fork").Process(target=lose)
         child.start()
         child.join(30)
-        assert child.exitcode == 1
+        assert child.exitcode == (code or 1)
 
-    raw_ranks(main, size=1).succeed()
+    raw_ranks(main, size=1, code=code).succeed()

@@ -88,12 +88,17 @@ def _call(function: Callable[[], object], device: int | None) -> None:
 
 
 def run(
+    report: Report,
     *,
     success: bool,
     cut_off: Callable[[], bool] = lambda: False,
     only: Callable[[Hook], bool] = lambda hook: True,
 ) -> list[HookResult]:
-    """Runs the queue, first in, first out. Each entry has its own timeout."""
+    """Runs the queue, first in, first out. Each entry has its own timeout.
+
+    Each result goes into `report` at once, since a signal handler may raise before the last. A
+    save that is lost fails the exit code, unless `report` is raised.
+    """
     results: list[HookResult] = []
     while not getattr(_inside, "hook", False):
         with _lock:
@@ -101,28 +106,25 @@ def run(
         if hook is None:
             break
         results.append(hook._run(success, cut_off))
+        report.hooks.append(results[-1])
         hook.remove()
         if lost_saves(results[-1:]):
+            _exit.fail_on_lost_saves(report)
             log(logging.ERROR, None, str(results[-1]))
     return results
 
 
 def finish_saves(*, success: bool) -> Report:
-    return _finish(success, lambda hook: hook._is_save)
+    report = Report()
+    run(report, success=success, only=lambda hook: hook._is_save)
+    return report
 
 
-def put_off() -> None:
-    """Call for a teardown that leaves the queue alone. If no other follows, the exit runs it."""
+def put_off(*, success: bool) -> None:
+    """Call after a teardown that left the queue alone. If no other follows, the exit runs it."""
     with _lock:
         for hook in _queue:
-            hook._due_at_exit = True
-
-
-def _finish(success: bool, only: Callable[[Hook], bool]) -> Report:
-    """For callers that cannot raise: a save that is lost fails the exit code instead."""
-    report = Report(hooks=run(success=success, only=only))
-    _exit.fail_on_lost_saves(report)
-    return report
+            hook._due_at_exit = success or hook._always or hook._is_save
 
 
 def _watch_exit() -> None:
@@ -137,7 +139,7 @@ def _watch_exit() -> None:
 
 
 def _main_thread_ended() -> None:
-    _finish(_exit.uncaught() is None, lambda hook: hook._due_at_exit)
+    run(Report(), success=_exit.uncaught() is None, only=lambda hook: hook._due_at_exit)
     _exit.fail_forked_child()
     if any(hook._call is not None and not hook._call.done() for hook in _overran):
         _exit.arm(_exit.FINALIZE_LIMIT, 1)  # Python is about to wait for that save's thread.

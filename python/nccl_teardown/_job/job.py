@@ -46,7 +46,8 @@ class Job:
     ) -> None:
         self.options = options
         self.report = Report()
-        self._owns_process, self._show, self._on_end = owns_process, show, on_end
+        self.show = show
+        self._owns_process, self._on_end = owns_process, on_end
         self._pid = os.getpid()
         self._parts: list[Report] = []
         self._closing = False
@@ -111,9 +112,9 @@ class Job:
     def run_hooks(self, *, success: bool) -> list[HookResult]:
         monitor = supervisor.monitor
         success = success and (monitor is None or monitor.session.failure is None)
-        results = hooks.run(success=success, cut_off=lambda: self.interruption() is not None)
-        self.report.hooks += results
-        return results
+        return hooks.run(
+            self.report, success=success, cut_off=lambda: self.interruption() is not None
+        )
 
     def leave_open(self) -> None:
         """Call when the interpreter begins to exit and the job is to be finished in atexit."""
@@ -167,7 +168,7 @@ class Job:
         # torchrun's SIGTERM can cut into the `finally` of an exception that nobody has seen yet.
         shown = cause if self._time_left() is not None else error
         if show and not isinstance(shown, SystemExit):
-            self._show(self.report.rank, shown)
+            self.show(self.report.rank, shown)
         self._tell_peers(cause)
         self.run_hooks(success=False)
         self._tear_down(None if isinstance(error, PeerFailedError) else error)

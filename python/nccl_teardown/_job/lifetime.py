@@ -9,7 +9,7 @@ import multiprocessing
 from .. import _core, _exit, _policy
 from .._errors import PeerFailedError, exit_code
 from .._report import log, lost_saves
-from .job import Job
+from .job import Job, log_traceback
 
 EXIT_TIMEOUT = 30.0
 
@@ -42,7 +42,7 @@ class Lifetime:
             try:
                 job.run_hooks(success=True)
             except BaseException as interruption:  # From a signal handler.
-                error = interruption
+                error, job.show = interruption, log_traceback  # Nobody else will see it.
                 self._fail(exit_code(error) or 1)
         # A child of multiprocessing may leave without running atexit.
         if error or lost_saves(job.report.hooks) or multiprocessing.parent_process():

@@ -42,19 +42,20 @@ def end(
     # Only the world takes the exception being handled for its cause. Code often tears a subgroup
     # down inside an `except`, and carries on.
     error = request.error or handling_failure()
-    results = []
+    success = error is None and is_well()
+    interim = Report()  # Answers for a lost save if a signal handler raises before the end.
     if with_hooks:
-        success = error is None and is_well()
-        results = hooks.run(success=success, cut_off=lambda: interruption() is not None)
-    else:
-        hooks.put_off()
-    if skipped := [hook.name for hook in results if hook.status == "skipped"]:
+        hooks.run(interim, success=success, cut_off=lambda: interruption() is not None)
+    if skipped := [hook.name for hook in interim.hooks if hook.status == "skipped"]:
         # The exception may yet be caught, and then nothing else would tell of this.
         log(logging.WARNING, None, f"skipped because of an error: {', '.join(skipped)}")
     ending = running.tear_down(dataclasses.replace(request, error=error), interruption)
-    ending.report.hooks = results
+    if not with_hooks:
+        hooks.put_off(success=success and ending.report.clean)
+    ending.report.hooks = interim.hooks
     ending.report.seconds = time.monotonic() - began
     _exit.fail_on_lost_saves(ending.report)
+    interim._raised = True
     return ending
 
 

@@ -7,10 +7,14 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from .. import _policy
 from .._job.guard import Guard
 from .._job.options import Options
 from .._job.supervisor import supervisor
 from .._patching import Function, Patches
+from .._report import Report
+
+_failed_attempts: list[Report] = []
 
 
 def framework(module: str, hint: str) -> ModuleType:
@@ -36,5 +40,17 @@ def install(options: Options, integrations: dict[str, Callable[[Patches], None]]
 
 
 def guarded(original: Function, *args: Any, **kwargs: Any) -> Any:
-    with Guard(supervisor.installed or Options()):
-        return original(*args, **kwargs)
+    """A training run that succeeds makes up for the saves that its failed attempts lost."""
+    guard, failed = Guard(supervisor.installed or Options()), False
+    try:
+        with guard:
+            return original(*args, **kwargs)
+    except BaseException as error:
+        failed = _policy.failure(error) is not None
+        raise
+    finally:
+        if not failed:
+            while _failed_attempts:
+                _failed_attempts.pop()._raised = True
+        elif guard.report is not None:
+            _failed_attempts.append(guard.report)
