@@ -156,12 +156,14 @@ def test_twenty_cycles_leak_no_threads_descriptors_or_memory(ranks, nccl_backend
         def usage():
             gc.collect()
             time.sleep(0.5)
-            ctypes.CDLL(None).malloc_trim(0)  # malloc keeps megabytes for each thread that it saw.
+            ctypes.CDLL(None).malloc_trim(0)
             with open("/proc/self/statm") as statm:
                 megabytes = int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
             counts = [len(os.listdir(f"/proc/self/{kind}")) for kind in ("task", "fd")]
             return [*counts, rank.live_blocks(), megabytes]
 
+        # M_ARENA_MAX. malloc would keep freed megabytes in the arena of each thread that it saw.
+        assert ctypes.CDLL(None).mallopt(-8, 1)
         for cycle in range(24):
             if cycle == 4:
                 rank.note(before=usage())
@@ -176,7 +178,7 @@ def test_twenty_cycles_leak_no_threads_descriptors_or_memory(ranks, nccl_backend
     for process in ranks(main, backend=nccl_backend).succeed(240):
         (*counts, megabytes), (*later_counts, later_megabytes) = process.notes.values()
         assert all(map(int.__le__, later_counts, counts)), (counts, later_counts)
-        assert later_megabytes < megabytes + 60
+        assert later_megabytes < megabytes + 20
 
 
 def test_torchruns_agent_store(tmp_path):
