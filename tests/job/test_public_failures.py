@@ -68,6 +68,7 @@ def test_a_trainers_cleanup_destroys_the_groups(ranks, fail, fixed):
     for process in job:
         assert process.code == len(fail), process
         assert f"groups left: {not fixed}" in process.out
+        assert not fixed or process.frees == ["Abort" if fail else "Destroy"], process
         assert not fixed or ("1 aborted" if fail else "1 destroyed") in process.out
 
 
