@@ -48,6 +48,9 @@ if __name__ == "__main__":
 
 def test_a_suite_passes_whoever_destroys_the_group_and_a_failing_test_does_not_hang(tmp_path):
     (tmp_path / "suite.py").write_text(docs.example("MultiProcessTestCase") + SUITE)
-    result = run(sys.executable, "suite.py", "-v", simulated=True, cwd=tmp_path, limit=280)
+    plain = {"CI": ""}  # With CI set, torch's run_tests() needs xmlrunner and reports through it.
+    result = run(
+        sys.executable, "suite.py", "-v", simulated=True, env=plain, cwd=tmp_path, limit=280
+    )
     assert "Ran 3 tests" in result.stderr and "FAILED (errors=1)" in result.stderr, result.stderr
     assert "ERROR: test_fails" in result.stderr and "as it should" in result.stderr
