@@ -260,3 +260,27 @@ def test_an_error_inside_the_teardown_leaves_nothing_behind_and_a_true_report(ra
         assert "ZeroDivisionError" in str(report) or rank.index == 0
 
     ranks(main, step=step, outcome=outcome).succeed()
+
+
+@pytest.mark.parametrize("source", ["caller", "teardown"])
+def test_the_first_error_is_posted_before_the_abort_that_fails_a_peer(ranks, source):
+    def main(source):
+        from nccl_teardown._groups import ballot, teardown
+
+        rank.init("gloo")
+        if rank.index == 0:
+            assert "ZeroDivisionError" in str(nt.destroy_process_group())
+        elif rank.index == 1:
+            decide = ballot.Ballot.decide
+            ballot.Ballot.decide = lambda *arguments: time.sleep(1) or decide(*arguments)
+            teardown._STORE_PATIENCE = 3  # The slow request stays within it on a busy host.
+            if source == "teardown":
+                teardown.GroupTeardown._agree = lambda *_: 1 / 0
+            nt.destroy_process_group(error=ZeroDivisionError() if source == "caller" else None)
+        else:
+            try:
+                dist.recv(rank.tensor("gloo"), src=1)
+            except RuntimeError as error:
+                nt.destroy_process_group(error=error)
+
+    ranks(main, size=3, source=source).succeed()

@@ -376,3 +376,28 @@ def test_an_earlier_leak_means_that_the_process_cannot_restart(ranks):
         assert report.released and report.earlier_leaks == 1 and not report.restartable
 
     ranks(main, size=1).succeed()
+
+
+@pytest.mark.parametrize("mode", ["auto", "abort"])
+def test_helper_threads_call_into_torch_on_the_ranks_own_device(ranks, mode):
+    def main(mode):
+        from nccl_teardown._groups import torch_internals
+
+        def spy_on(name):
+            def spy(*arguments):
+                rank.note(**{name: torch.cuda.current_device()})
+                return original(*arguments)
+
+            original = getattr(torch_internals, name)
+            setattr(torch_internals, name, spy)
+
+        rank.init("nccl")
+        spy_on("groups_with_pending_work")
+        spy_on("release_extras")
+        if rank.index == 1:
+            rank.stall()
+        nt.destroy_process_group(grace=2, mode=mode)
+        rank.meet()
+
+    notes = ranks(main, mode=mode).succeed()[1].notes
+    assert notes == {"groups_with_pending_work": 1, "release_extras": 1}

@@ -15,13 +15,13 @@ guard_and_runner = pytest.mark.parametrize(
 )
 
 
-def terminate(job, note):
-    job.wait_for_note(note)
+def terminate(job, note, index=0):
+    job.wait_for_note(note, index)
     time.sleep(0.3)
-    os.kill(job[0].pid, signal.SIGTERM)
+    os.kill(job[index].pid, signal.SIGTERM)
     sent = time.time()
-    job.wait(ranks=[0])
-    return job[0].ended_at - sent
+    job.wait(ranks=[index])
+    return job[index].ended_at - sent
 
 
 @guard_and_runner
@@ -51,6 +51,22 @@ def test_it_works_while_the_main_thread_is_blocked_in_a_collective(ranks, runner
     assert job[0].code == code and job[0].notes["flushed"] and "went_on" not in job[0].notes, job
     assert job[0].notes.get("handled") == (handler and signal.SIGTERM)
     assert job.until(lambda: "rank 0 failed: it got SIGTERM" in job[1].err, 5), job
+
+
+def test_a_handler_that_is_called_from_the_side_runs_on_the_ranks_own_device(ranks):
+    def main():
+        def theirs(number, frame):
+            rank.note(device=torch.empty(1, device="cuda").device.index)
+            sys.exit(9)
+
+        signal.signal(signal.SIGTERM, theirs)
+        with nt.guard(preempt_timeout=6):
+            rank.init("nccl")
+            rank.block() if rank.index == 1 else rank.idle()
+
+    job = ranks(main)
+    terminate(job, "blocked", 1)
+    assert job[1].code == 9 and job[1].notes["device"] == 1, job
 
 
 def test_it_works_while_native_code_holds_the_gil(raw_ranks):

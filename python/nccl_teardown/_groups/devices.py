@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 
 from .. import _core
@@ -24,6 +25,12 @@ def current() -> int | None:
 def bind(device: int | None) -> None:
     if device is not None:
         sys.modules["torch"].cuda.set_device(device)
+
+
+def try_to_bind(device: int | None) -> None:
+    """For work that must go ahead even if CUDA is in an error state."""
+    with contextlib.suppress(RuntimeError):
+        bind(device)
 
 
 def synchronize_all() -> None:

@@ -24,7 +24,8 @@ class Drain:
     torch's flight recorder says which groups are to blame. If it cannot, all of them are.
     """
 
-    def __init__(self, targets: Sequence[Target]) -> None:
+    def __init__(self, targets: Sequence[Target], device: int | None) -> None:
+        self._device = device
         self._targets = [target for target in targets if target.uses_nccl]
         self._idle = Call(devices.synchronize_all) if self._targets else None
         self._has_graphs: bool | None = None
@@ -33,8 +34,12 @@ class Drain:
         if self._idle is None or self._idle.wait(Deadline.after(0.02)):
             return False
         # On a busy host an idle device can be slow to say so.
-        pending = Call(internals.groups_with_pending_work)
+        pending = Call(self._pending)
         return not self._idle.wait(Deadline.after(0.1), lambda: pending.value)
+
+    def _pending(self) -> set[str]:
+        devices.try_to_bind(self._device)  # The flight recorder queries CUDA events.
+        return internals.groups_with_pending_work()
 
     def _errors(self) -> dict[str, Cause]:
         return {
@@ -47,7 +52,7 @@ class Drain:
         }
 
     def _busy(self) -> set[str]:
-        names = internals.groups_with_pending_work()
+        names = self._pending()
         if names and self._has_graphs is None:
             self._has_graphs = bool(graphs.live())
         return {

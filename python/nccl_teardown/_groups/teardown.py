@@ -118,7 +118,7 @@ class GroupTeardown:
         )
 
     def _decide(self, agreement: Agreement | None) -> Decision:
-        request, drain = self._request, Drain(self._targets)
+        request, drain = self._request, Drain(self._targets, self._device)
         objections = {
             target.key: cause
             for target in self._targets
@@ -127,10 +127,7 @@ class GroupTeardown:
         wanted = {target.key for target in self._targets} - objections.keys()
         start, grace = self._began, request.budget.grace
         if agreement and not wanted:
-            posted = agreement.announce(objections)
-            if request.error is not None:
-                # The abort can fail the peers, and their errors must not be taken for the first.
-                posted.wait(Deadline.after(min(_STORE_PATIENCE, request.budget.timeout / 10)))
+            self._announce(agreement, objections, is_failure=request.error is not None)
         elif agreement and request.peer_timeout is not None:
             with self._phase("peers"):
                 everyone = agreement.gather(Deadline.after(request.peer_timeout), grace)
@@ -153,12 +150,20 @@ class GroupTeardown:
             self.spoiled_by = decision.peer_failure()
         return decision
 
+    def _announce(
+        self, agreement: Agreement, objections: dict[str, Cause], *, is_failure: bool
+    ) -> None:
+        posted = agreement.announce(objections)
+        if is_failure:
+            # The abort can fail the peers, and their errors must not be taken for the first.
+            posted.wait(self._end.within(min(_STORE_PATIENCE, self._request.budget.timeout / 10)))
+
     def _abort_everything(self, agreement: Agreement | None, error: Exception) -> Decision:
         self._start_clock(min(time.monotonic(), self.deadline.at - self._request.budget.timeout), 0)
         cause = Cause(Reason.ERROR, f"the teardown itself failed: {describe(error)}")
         objections = {target.key: cause for target in self._targets}
         if agreement:
-            agreement.announce(objections)
+            self._announce(agreement, objections, is_failure=True)
         return Decision(self._rank, objections)
 
     def _agree(
@@ -238,6 +243,7 @@ class GroupTeardown:
         names = [result.name for result in results if result.released]
 
         def drop() -> None:
+            devices.try_to_bind(self._device)
             internals.release_extras(names, held)
             held.clear()
 

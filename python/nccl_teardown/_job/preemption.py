@@ -13,6 +13,7 @@ from typing import Any
 from .. import _core, _exit
 from .._calls import Call
 from .._errors import describe, exit_code
+from .._groups import devices
 from .._patching import Function, Patches
 from .._policy import LONGEST, Deadline
 from .._report import log
@@ -132,8 +133,13 @@ class Preemption:
 
     def _call_aside(self, theirs: Function) -> int | None:
         """Runs the program's handler here. Returns the exit code if it asked for one."""
+
+        def handle() -> None:
+            devices.try_to_bind(devices.current())
+            theirs(signal.SIGTERM, None)
+
         self._called_aside = True
-        call = Call(lambda: theirs(signal.SIGTERM, None))
+        call = Call(handle)
         if not call.wait(Deadline.after(self._until(0.9))) or call.error is None:
             return None
         if not isinstance(call.error, SystemExit):
