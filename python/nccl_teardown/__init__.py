@@ -6,9 +6,9 @@ Importing this package has no side effects, and does not import torch.
 from ._communicators.communicator import Communicator, Phase, Status, async_error, unique_id
 from ._communicators.teardown import PendingTeardown, start_teardown, teardown
 from ._errors import NcclError, NcclResult, PeerFailedError, TeardownError
+from ._job.attachment import install, uninstall
 from ._job.guard import guard
 from ._job.hooks import before_teardown
-from ._job.supervisor import install, uninstall
 from ._job.tracking import track
 from ._job.world import destroy_process_group
 from ._report import HookResult, Outcome, Reason, Report, Result

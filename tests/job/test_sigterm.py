@@ -6,6 +6,7 @@ import sys
 import time
 
 import pytest
+import torch
 
 import nccl_teardown as nt
 from support import rank

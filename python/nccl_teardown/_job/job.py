@@ -17,7 +17,7 @@ from .._groups import session as sessions
 from .._groups import torch_internals as internals
 from .._policy import ABORT_RESERVE, Budget, Cause, Deadline
 from .._report import HookResult, Outcome, Reason, Report, Result, log, lost_saves
-from . import hooks
+from . import attachment, hooks, patched_destroy
 from .options import Options
 from .preemption import SIGTERM_EXIT_CODE, Preemption
 from .supervisor import supervisor
@@ -56,7 +56,7 @@ class Job:
             self._watch_sigterm()
         supervisor.job = self
         try:
-            supervisor.attach()
+            attachment.attach()
         except BaseException:
             self._release()
             raise
@@ -73,7 +73,7 @@ class Job:
     def _time_left(self) -> float | None:
         return self._preemption.remaining() if self._preemption else None
 
-    # What the supervisor calls.
+    # What the supervisor and the patched destroy call.
 
     def world_began(self) -> None:
         self.report.rank = internals.world().rank()  # type: ignore[union-attr]
@@ -187,7 +187,7 @@ class Job:
     def _tear_down(self, error: BaseException | None) -> None:
         if sessions.world_is_inherited():
             return
-        request = supervisor.request(None, error)
+        request = patched_destroy.request_for(None, error)
         request = dataclasses.replace(request, peer_timeout=self.options.peer_timeout)
         left = self._time_left()
         if left is not None and left < request.budget.timeout:
@@ -221,6 +221,6 @@ class Job:
 
     def _release(self) -> None:
         supervisor.job = None
-        supervisor.attach()
+        attachment.attach()
         if self._preemption is not None:
             self._preemption.stop()

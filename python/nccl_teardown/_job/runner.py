@@ -19,10 +19,10 @@ from .._groups import reinit
 from .._groups import torch_internals as internals
 from .._patching import Function, Patches
 from .._report import Report, log
+from . import attachment
 from .job import Job
 from .lifetime import EXIT_TIMEOUT, Lifetime
 from .options import Options
-from .supervisor import supervisor
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def _prepare(settings: Settings) -> None:
     _patches.wrap(multiprocessing.spawn, "get_preparation_data", preparation)
     _patches.wrap(multiprocessing.process.BaseProcess, "_bootstrap", bootstrap)
     _patches.when_imported(internals.C10D, lambda _: reinit.enable(across_restarts=True))
-    supervisor.patch()
+    attachment.patch()
 
 
 def _run_child(main: Callable[[], object], settings: Settings) -> None:

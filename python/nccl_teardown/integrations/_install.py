@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from .. import _policy
+from .._job import attachment
 from .._job.guard import Guard
 from .._job.options import Options
 from .._job.supervisor import supervisor
@@ -26,17 +27,17 @@ def framework(module: str, hint: str) -> ModuleType:
 
 def install(options: Options, integrations: dict[str, Callable[[Patches], None]]) -> None:
     """Applies each integration once. If one cannot attach, nothing is changed."""
-    missing = {name: Patches() for name in integrations if name not in supervisor.integrations}
+    missing = {name: Patches() for name in integrations if name not in attachment.integrations}
     try:
         for name, patches in missing.items():
             integrations[name](patches)
         supervisor.installed = options
-        supervisor.attach()
+        attachment.attach()
     except BaseException:
         for patches in reversed(missing.values()):
             patches.undo()
         raise
-    supervisor.integrations |= missing
+    attachment.integrations |= missing
 
 
 def guarded(original: Function, *args: Any, **kwargs: Any) -> Any:

@@ -13,6 +13,7 @@ from .._calls import Call
 from .._errors import describe
 from .._groups import devices
 from .._groups import torch_internals as internals
+from .._job import attachment
 from .._job.job import Job, log_traceback
 from .._job.lifetime import Lifetime
 from .._job.options import Options
@@ -71,10 +72,10 @@ class TeardownCallback(*_BASES):  # type: ignore[misc]
         world = internals.world()
         if world is None or world.size() == 1:
             return
-        if multiprocessing.parent_process() and __name__ not in supervisor.integrations:
+        if multiprocessing.parent_process() and __name__ not in attachment.integrations:
             patches = Patches()
             patches.wrap(type(trainer), "_run_stage", _run_stage)
-            supervisor.integrations[__name__] = patches
+            attachment.integrations[__name__] = patches
         if supervisor.job is None:
             lifetime = Lifetime(Job(self._options, show=lambda rank, error: None))
             _exit.before_threads_join(lambda: _main_thread_ended(lifetime))

@@ -14,9 +14,10 @@ from .._errors import TeardownError
 from .._groups import devices
 from .._groups import torch_internals as internals
 from .._groups.rendezvous import Rendezvous
-from .._job import hooks, world
+from .._job import hooks, patched_destroy, world
+from .._job.attachment import uninstall
 from .._job.options import Options
-from .._job.supervisor import supervisor, uninstall
+from .._job.supervisor import supervisor
 from .._patching import Function, Patches, attachment_point
 from .._policy import Budget, Deadline, Seconds
 from . import _install
@@ -99,13 +100,13 @@ def _destroy_model_parallel(original: Function) -> None:
     options, aside = supervisor.options or Options(), supervisor.called_aside()
     limit = min(options.teardown_timeout, _RESTART_LIMIT) if aside else options.teardown_timeout
     if not aside:
-        supervisor.finish_saves()
+        patched_destroy.finish_saves()
     state, error, device = sys.modules[_STATE], _failure.get(), devices.current()
     groups, grace = list(getattr(state, _GROUPS) or ()), Budget.of(limit).grace
 
     def reset_state() -> None:
         devices.bind(device)
-        with supervisor.collecting() as asked:
+        with patched_destroy.collecting() as asked:
             original()
         groups.extend(asked)
 
@@ -119,7 +120,7 @@ def _destroy_model_parallel(original: Function) -> None:
         error = error or TimeoutError("Megatron's teardown callbacks are stuck")
     elif reset.error is not None:
         raise reset.error  # Megatron keeps its groups when a callback refuses.
-    supervisor.tear_down(groups, error=error, within=deadline.remaining())
+    patched_destroy.tear_down(groups, error=error, within=deadline.remaining())
     # A reset that went on later would clear the state of the next initialize_model_parallel.
     if not reset.wait(deadline):
         raise TeardownError("Megatron's teardown callbacks are still running")

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from .._groups import torch_internals as internals
-from .._job import world
+from .._job import patched_destroy, world
+from .._job.attachment import uninstall
 from .._job.options import Options
-from .._job.supervisor import supervisor, uninstall
 from .._patching import Function, Patches
 from .._policy import Seconds
 from . import _install, megatron
@@ -40,7 +40,7 @@ def _pretrain(original: Function, *args: Any, **kwargs: Any) -> Any:
 
 def _clean_up(original: Function, *args: Any, **kwargs: Any) -> None:
     """Bridge comes here for a planned sys.exit too, and begins by killing its checkpoint writer."""
-    supervisor.finish_saves()
+    patched_destroy.finish_saves()
     token = megatron._failure.set(world.handling_failure())
     try:
         original(*args, **kwargs)
@@ -51,4 +51,4 @@ def _clean_up(original: Function, *args: Any, **kwargs: Any) -> None:
 def _destroy_world(original: Function, should_destroy: bool, **how: bool) -> None:
     """The wait for peers replaces Bridge's barrier, and the exception at hand its `abort`."""
     if should_destroy:
-        supervisor.tear_down(None)
+        patched_destroy.tear_down(None)
