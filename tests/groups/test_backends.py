@@ -385,19 +385,40 @@ def test_helper_threads_call_into_torch_on_the_ranks_own_device(ranks, mode):
 
         def spy_on(name):
             def spy(*arguments):
-                rank.note(**{name: torch.cuda.current_device()})
+                seen.add((name, torch.cuda.current_device()))
                 return original(*arguments)
 
             original = getattr(torch_internals, name)
             setattr(torch_internals, name, spy)
 
         rank.init("nccl")
+        seen = set()
         spy_on("groups_with_pending_work")
         spy_on("release_extras")
         if rank.index == 1:
             rank.stall()
         nt.destroy_process_group(grace=2, mode=mode)
+        rank.note(seen=sorted(seen))
         rank.meet()
 
-    notes = ranks(main, mode=mode).succeed()[1].notes
-    assert notes == {"groups_with_pending_work": 1, "release_extras": 1}
+    seen = ranks(main, mode=mode).succeed()[1].notes["seen"]
+    assert seen == [["groups_with_pending_work", 1], ["release_extras", 1]]
+
+
+def test_an_unknown_backend_is_freed_on_the_ranks_own_device(ranks):
+    def main():
+        class Custom(dist.ProcessGroup):
+            def getBackendName(self):
+                return "custom"
+
+            def shutdown(self):
+                rank.note(device=torch.cuda.current_device())
+
+        torch.cuda.set_device(rank.index)
+        rank.tensor()
+        dist.Backend.register_backend("custom", lambda _, r, n, __: Custom(r, n), devices=["cuda"])
+        dist.init_process_group("custom")
+        rank.meet()
+        assert nt.destroy_process_group().clean
+
+    assert [process.notes["device"] for process in ranks(main).succeed()] == [0, 1]

@@ -54,20 +54,24 @@ def test_it_works_while_the_main_thread_is_blocked_in_a_collective(ranks, runner
     assert job.until(lambda: "rank 0 failed: it got SIGTERM" in job[1].err, 5), job
 
 
-def test_a_handler_that_is_called_from_the_side_runs_on_the_ranks_own_device(ranks):
-    def main():
+@pytest.mark.parametrize("stray", [False, True], ids=["one context", "a stray one on device 0"])
+def test_a_handler_and_a_hook_that_are_called_from_the_side_run_on_the_ranks_device(ranks, stray):
+    def main(stray):
         def theirs(number, frame):
-            rank.note(device=torch.empty(1, device="cuda").device.index)
+            rank.note(handler=rank.tensor().device.index)
             sys.exit(9)
 
         signal.signal(signal.SIGTERM, theirs)
         with nt.guard(preempt_timeout=6):
             rank.init("nccl")
+            nt.before_teardown(lambda: rank.note(hook=rank.tensor().device.index), when="always")
+            if stray:
+                torch.empty(1, device="cuda:0")
             rank.block() if rank.index == 1 else rank.idle()
 
-    job = ranks(main)
+    job = ranks(main, stray=stray)
     terminate(job, "blocked", 1)
-    assert job[1].code == 9 and job[1].notes["device"] == 1, job
+    assert job[1].code == 9 and job[1].notes["handler"] == job[1].notes["hook"] == 1, job
 
 
 def test_it_works_while_native_code_holds_the_gil(raw_ranks):

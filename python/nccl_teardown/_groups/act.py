@@ -64,6 +64,7 @@ class Act:
         if kind is Kind.GLOO:
             return gloo_backend.free(backend, cause, self._grace_end, self._interruption)
         if kind is Kind.OTHER:
+            devices.try_to_bind(self._device)
             backend.abort() if abort else backend.shutdown()
             return cause
         bound = getattr(target.group.bound_device_id, "index", None)

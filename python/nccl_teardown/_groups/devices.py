@@ -4,9 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import threading
 
 from .. import _core
 from . import torch_internals as internals
+
+# The thread that made the world, and its device then.
+_home: tuple[int, int | None] = (0, None)
+
+
+def remember() -> None:
+    """Call on the thread that trains. Other threads start on device 0, and cannot ask for its."""
+    global _home
+    _home = (threading.get_ident(), current())
 
 
 def current() -> int | None:
@@ -19,6 +29,9 @@ def current() -> int | None:
         device = int(torch.cuda.current_device())
     except RuntimeError:  # CUDA is in an error state.
         return None
+    thread, home = _home
+    if device == 0 and thread != threading.get_ident() and home in in_use:
+        return home
     return device if device in in_use else next(iter(in_use), None)
 
 

@@ -6,6 +6,7 @@ import threading
 from typing import Protocol
 
 from .._errors import PeerFailedError
+from .._groups import devices
 from .._groups import session as sessions
 from .._groups import torch_internals as internals
 from .._policy import Cause
@@ -65,6 +66,7 @@ class Supervisor:
                 self.monitor.stop()
             return
         self._world_thread = threading.current_thread()
+        devices.remember()
         if self.monitor is None or self.monitor.session is not session:
             self.drop_monitor()
             if session is not None:
