@@ -14,7 +14,7 @@ _home: tuple[int, int | None] = (0, None)
 
 
 def remember() -> None:
-    """Call on the thread that trains. Other threads start on device 0, and cannot ask for its."""
+    """Records the training thread's device, which no other thread can ask CUDA for."""
     global _home
     _home = (threading.get_ident(), current())
 
