@@ -148,6 +148,16 @@ def test_init_works_again_on_the_same_store_with_ranks_seconds_apart(ranks, stor
         assert "frame #" not in process.err
 
 
+def test_the_next_init_does_not_open_a_store_file_that_a_peer_is_about_to_delete(ranks):
+    def main():
+        url = f"file://{os.getcwd()}/store"
+        for cycle in range(80):
+            rank.init("gloo", rank=rank.index, world_size=2, init_method=url)
+            assert nt.destroy_process_group(mode="abort" if cycle % 4 == 1 else "auto").clean
+
+    ranks(main).succeed(100)
+
+
 def test_twenty_cycles_leak_no_threads_descriptors_or_memory(ranks, nccl_backend):
     def main(backend):
         import ctypes

@@ -10,7 +10,7 @@ import contextlib
 import os
 import threading
 
-from .._calls import Call
+from .._calls import Call, poll
 from .._patching import Patches
 from .._policy import Deadline
 from . import identity
@@ -19,11 +19,14 @@ from .torch_internals import Store
 
 _MARK_LIMIT = 10.0
 _KEEP_LIMIT = 30.0
+# The file stays for as long as any rank holds a group of the last world.
+_DELETION_LIMIT = 1.0
 
 _patches: Patches | None = None
 _marking: Call[None] | None = None
 _keeper: threading.Timer | None = None
 _avoids_last_attempt = False
+_last_file: tuple[str, int] | None = None  # The path and size of the last world's FileStore.
 
 
 def _marker() -> str:
@@ -32,7 +35,28 @@ def _marker() -> str:
 
 def mark_used(store: Store, generation: int) -> None:
     """Can block for ever. A world on a store without this mark is left as torch makes it."""
+    import torch.distributed as dist
+
+    global _last_file
     store.compare_set(_marker(), "", str(generation))
+    if isinstance(base := internals.base_store(store), dist.FileStore):
+        _last_file = (base.path, _size(base.path))
+
+
+def _size(path: str) -> int:
+    try:
+        return os.path.getsize(path)
+    except OSError:
+        return 0
+
+
+def _await_deletion(url: str) -> None:
+    """The last rank to drop a FileStore deletes its file, even if a peer has just reopened it."""
+    global _last_file
+    last, _last_file = _last_file, None
+    if last is not None and last[0] in str(url):
+        path, size = last  # The file only grows, so a smaller one is the next world's.
+        poll(lambda: _size(path) < size, Deadline.after(_DELETION_LIMIT))
 
 
 def _fresh(store: Store, size: int) -> Store:
@@ -61,6 +85,7 @@ def enable(*, across_restarts: bool = False) -> None:
     if _patches is None:
         _patches = Patches()
         internals.wrap_world_store(_patches, _fresh)
+        internals.before_rendezvous(_patches, _await_deletion)
 
 
 def expect_mark(marking: Call[None]) -> None:

@@ -255,6 +255,16 @@ def wrap_world_store(patches: Patches, choose: Callable[[Store, int], Store]) ->
     patches.wrap(_c10d(), "_new_process_group_helper", create)
 
 
+def before_rendezvous(patches: Patches, prepare: Callable[[str], None]) -> None:
+    """Calls `prepare(url)` before init_process_group makes a store of its own."""
+
+    def rendezvous(original: Function, url: str, *args: Any, **kwargs: Any) -> Any:
+        prepare(url)
+        return original(url, *args, **kwargs)
+
+    patches.wrap(_c10d(), "rendezvous", rendezvous)
+
+
 def watch_world(patches: Patches, changed: Callable[[], None]) -> None:
     """Calls `changed()` whenever the world is created or destroyed, by anyone."""
 
