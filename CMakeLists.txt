@@ -20,10 +20,11 @@ install(TARGETS _core DESTINATION nccl_teardown)
 
 # The simulated device takes the names of the driver's libraries. It is installed outside every
 # search path, so only `nccl-teardown simulate` loads it.
-add_library(cuda SHARED
-  csrc/simulator/collective.cpp csrc/simulator/driver.cpp csrc/simulator/machine.cpp
-  csrc/simulator/redirect.cpp csrc/simulator/resolver.cpp csrc/simulator/runtime_device.cpp
-  csrc/simulator/runtime_work.cpp)
+set(simulator
+  device_comm driver faults hosts kernel link machine math_libraries nccl_calls operation redirect
+  resolver runtime_device runtime_work unmodelled)
+list(TRANSFORM simulator REPLACE ".+" "csrc/simulator/\\0.cpp")
+add_library(cuda SHARED ${simulator})
 add_library(nvidia-ml SHARED csrc/simulator/nvml.cpp)
 set_target_properties(cuda nvidia-ml PROPERTIES SUFFIX ".so.1")
 target_link_options(cuda PRIVATE -Wl,-Bsymbolic)

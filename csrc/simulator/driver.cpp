@@ -1,73 +1,72 @@
 // The CUDA driver, and the look-up through which NCCL and torch reach it.
 // A context's handle is its device's index plus one.
-#include <dlfcn.h>
-
 #include <string>
 
 #include "entry.h"
+#include "kernel.h"
+#include "redirect.h"
+#include "unmodelled.h"
 
 using namespace simulator;
 
+extern "C" int cudaStreamQuery(void* stream);
+extern "C" int cudaStreamSynchronize(void* stream);
+extern "C" int cudaEventQuery(void* event);
+extern "C" int cudaMemGetInfo(size_t* free, size_t* total);
+
 namespace {
 
-int notModelled() { return kNotSupported; }
-
-void* driverFunction(const std::string& name) {
-  void* function = entryPoint(name.c_str());
-  if (!function) function = entryPoint((name + "_v2").c_str());
-  return function ? function : reinterpret_cast<void*>(&notModelled);
-}
-
-void lookUp(const char* name, void** function, int* status) {
-  *function = driverFunction(name);
+void lookUp(const std::string& name, void** function, int* status) {
+  *function = entryPoint(name.c_str());
+  if (!*function) *function = entryPoint((name + "_v2").c_str());
+  if (!*function) *function = refusal(name, kNotSupported);
   if (status) *status = 0;
 }
 
+const char* errorText(int error) {
+  if (error == kIllegalAddress) return "an illegal memory access was encountered";
+  return error == kNotSupported ? "not modelled by the simulated device" : "simulated CUDA error";
+}
+
+int initialize() { return forkedAfterUse() ? kNotInitialized : kOk; }
+
 }  // namespace
 
-void* simulator::entryPoint(const char* name) {
-  static void* self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
-  return dlsym(self, name);
-}
+HOST_ENTRY(cudaGetDriverEntryPoint(const char* name, void** function, uint64_t, int* status),
+           lookUp(name, function, status))
+HOST_ENTRY(cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, uint64_t,
+                                            int* status),
+           lookUp(name, function, status))
 
-SUCCEEDS(cudaGetDriverEntryPoint(const char* name, void** function, uint64_t, int* status),
-         lookUp(name, function, status))
-SUCCEEDS(cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, uint64_t,
-                                          int* status),
-         lookUp(name, function, status))
+HOST_ENTRY(cuInit(), return initialize())
+HOST_ENTRY(cuDriverGetVersion(int* version), *version = kCudaVersion)
+HOST_ENTRY(cuGetErrorString(int error, const char** text), *text = errorText(error))
+HOST_ENTRY(cuGetErrorName(int error, const char** text), *text = errorText(error))
+HOST_ENTRY(cuDeviceGetCount(int* count), *count = kDevices; return initialize())
+HOST_ENTRY(cuDeviceGet(int* device, int index), *device = index)
+HOST_ENTRY(cuDeviceGetAttribute(int* value, int which), *value = attribute(which))
+HOST_ENTRY(cuDeviceGetUuid(char* uuid, int device), memset(uuid, 0, 16), *uuid = char(device + 1))
+HOST_ENTRY(cuDevicePrimaryCtxRetain(intptr_t* context, int device), *context = device + 1)
+HOST_ENTRY(cuDevicePrimaryCtxRelease(), )
+HOST_ENTRY(cuDevicePrimaryCtxRelease_v2(), )
+HOST_ENTRY(cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active), *flags = 0,
+           *active = contexts() >> device & 1)
+HOST_ENTRY(cuCtxGetCurrent(intptr_t* context), *context = currentDevice() + 1)
+HOST_ENTRY(cuCtxSetCurrent(intptr_t context), if (context) return selectDevice(int(context) - 1))
+HOST_ENTRY(cuCtxGetDevice(int* device), *device = currentDevice())
 
-SUCCEEDS(cuDriverGetVersion(int* version), *version = kCudaVersion)
-SUCCEEDS(cuGetErrorString(int, const char** text), *text = "not modelled")
-SUCCEEDS(cuGetErrorName(int, const char** text), *text = "not modelled")
-SUCCEEDS(cuDeviceGet(int* device, int index), *device = index)
-SUCCEEDS(cuDeviceGetAttribute(int* value, int which), *value = attribute(which))
-SUCCEEDS(cuDeviceGetUuid(char* uuid, int device), memset(uuid, 0, 16), *uuid = char(device + 1))
-SUCCEEDS(cuDevicePrimaryCtxRetain(intptr_t* context, int device), *context = device + 1)
-SUCCEEDS(cuDevicePrimaryCtxRelease(), )
-SUCCEEDS(cuDevicePrimaryCtxRelease_v2(), )
-SUCCEEDS(cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active), *flags = 0,
-         *active = contexts() >> device & 1)
-SUCCEEDS(cuCtxGetCurrent(intptr_t* context), *context = currentDevice() + 1)
-SUCCEEDS(cuCtxGetDevice(int* device), *device = currentDevice())
-SUCCEEDS(cuCtxSynchronize(), synchronizeDevice())
-SUCCEEDS(cuStreamCreate(Stream** stream), *stream = newStream())
-SUCCEEDS(cuLaunchKernelEx(const LaunchConfig* config, void*, void** parameters, void** extra),
-         launchCollective(config->stream, extra ? extra[1] : parameters[0]))
+DEVICE_ENTRY(cuCtxSynchronize(), if (Error error = synchronizeDevice()) return error)
+DEVICE_ENTRY(cuStreamCreate(Stream** stream), *stream = newStream())
+DEVICE_ENTRY(cuStreamQuery(void* stream), return cudaStreamQuery(stream))
+DEVICE_ENTRY(cuStreamSynchronize(void* stream), return cudaStreamSynchronize(stream))
+DEVICE_ENTRY(cuEventQuery(void* event), return cudaEventQuery(event))
+DEVICE_ENTRY(cuMemAlloc_v2(void** pointer, size_t size), return allocate(pointer, size, false))
+DEVICE_ENTRY(cuMemGetInfo_v2(size_t* free, size_t* total), return cudaMemGetInfo(free, total))
+DEVICE_ENTRY(cuLaunchKernelEx(const LaunchConfig* config, void* kernel, void** parameters,
+                              void** extra),
+             launchKernel(kernel, extra ? extra + 1 : parameters, config->stream))
 
-extern "C" {
-
-int cudaStreamQuery(void* stream);
-int cudaEventQuery(void* event);
-
-int cuInit() { return forkedAfterUse() ? kNotInitialized : kOk; }
-int cuStreamQuery(void* stream) { return cudaStreamQuery(stream); }
-int cuEventQuery(void* event) { return cudaEventQuery(event); }
-int cuMemAlloc_v2(void** pointer, size_t size) { return allocate(pointer, size, false); }
-int cuCtxSetCurrent(intptr_t context) { return context ? selectDevice(int(context) - 1) : kOk; }
-
-int cuDeviceGetCount(int* count) {
-  *count = kDevices;
-  return cuInit();
-}
-
-}  // extern "C"
+// torch compiles some kernels while it runs. Like the others, they do nothing.
+DEVICE_ENTRY(cuModuleLoadData(intptr_t* module), *module = 1)
+DEVICE_ENTRY(cuModuleGetFunction(intptr_t* function), *function = 1)
+DEVICE_ENTRY(cuLaunchKernel(), )

@@ -7,6 +7,8 @@
 #include <map>
 #include <thread>
 
+#include "faults.h"
+
 namespace simulator {
 namespace {
 
@@ -19,7 +21,6 @@ struct Machine {
   std::vector<Stream*> streams;
   Stream* defaults[kDevices] = {};
   std::map<uintptr_t, Block> blocks;
-  std::map<void*, uint64_t> ringSteps;
 };
 
 // Never destroyed: stream threads outlive the static destructors.
@@ -33,6 +34,12 @@ Machine& machine() {
     return new Machine;
   }();
   return *instance;
+}
+
+void waitForDevice() {
+  for (Stream* stream : allStreams()) {
+    if (stream->device == current) stream->wait(stream->mark());
+  }
 }
 
 }  // namespace
@@ -61,7 +68,12 @@ bool Stream::reached(uint64_t position) {
 
 void Stream::wait(uint64_t position) {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return done_ >= position; });
+  changed_.wait(lock, [&] { return done_ >= position || stickyError(device); });
+}
+
+void Stream::wakeWaiters() {
+  std::lock_guard lock(mutex_);
+  changed_.notify_all();
 }
 
 void Stream::drain() {
@@ -70,7 +82,7 @@ void Stream::drain() {
     Work work = std::move(queue_.front());
     queue_.pop_front();
     lock.unlock();
-    work();
+    if (!stickyError(device)) work();
     work = nullptr;  // A replay lets go of its graph before it counts as done.
     lock.lock();
     ++done_;
@@ -92,16 +104,30 @@ unsigned contexts() { return contextBits; }
 bool forkedAfterUse() { return forked; }
 
 int attribute(int which) {
-  enum { kThreadsPerBlock = 1, kWarpSize = 10, kProcessors = 16, kMajor = 75, kSharedMemory = 97 };
+  enum {
+    kThreadsPerBlock = 1,
+    kGridX = 5,
+    kWarpSize = 10,
+    kProcessors = 16,
+    kThreadsPerProcessor = 39,
+    kMajor = 75,
+    kSharedMemoryPerProcessor = 81,
+    kSharedMemory = 97,
+  };
   switch (which) {
     case kThreadsPerBlock:
       return 1024;
+    case kGridX:
+      return 0x7fffffff;
+    case kThreadsPerProcessor:
+      return 2048;
     case kWarpSize:
       return 32;
     case kProcessors:
       return 108;
     case kMajor:
       return 8;
+    case kSharedMemoryPerProcessor:
     case kSharedMemory:
       return 166912;
     default:
@@ -127,10 +153,15 @@ std::vector<Stream*> allStreams() {
   return machine().streams;
 }
 
-void synchronizeDevice() {
+Error synchronizeDevice() {
   for (Stream* stream : allStreams()) {
-    if (stream->device == current) stream->wait(stream->mark());
+    if (Graph* capture = stream->capture; capture && stream->device == current) {
+      capture->invalidated = true;
+      return kCaptureUnsupported;
+    }
   }
+  waitForDevice();
+  return kOk;
 }
 
 Error allocate(void** pointer, size_t size, bool pinned) {
@@ -141,17 +172,17 @@ Error allocate(void** pointer, size_t size, bool pinned) {
   contextBits |= 1u << current;
   auto base = reinterpret_cast<uintptr_t>(*pointer);
   std::lock_guard lock(machine().mutex);
-  machine().blocks[base] = {base, size, pinned, current};
+  machine().blocks[base] = {base, size, pinned, current, nullptr};
   return kOk;
 }
 
-Error release(void* pointer) {
+int release(void* pointer) {
   if (!pointer) return kOk;
-  synchronizeDevice();
+  waitForDevice();
+  if (int error = stickyError(current)) return error;
   std::unique_lock lock(machine().mutex);
   auto block = machine().blocks.extract(reinterpret_cast<uintptr_t>(pointer));
   if (!block) return kInvalidValue;
-  machine().ringSteps.erase(pointer);
   lock.unlock();
   munmap(pointer, block.mapped().size + 1);
   return kOk;
@@ -171,9 +202,21 @@ size_t liveBlocks() {
   return machine().blocks.size();
 }
 
-uint64_t nextRingStep(void* deviceComm) {
+size_t allocatedBytes(int device) {
   std::lock_guard lock(machine().mutex);
-  return ++machine().ringSteps[deviceComm];
+  size_t bytes = 0;
+  for (const auto& [base, block] : machine().blocks) {
+    if (block.device == device && !block.pinned) bytes += block.size;
+  }
+  return bytes;
+}
+
+std::shared_ptr<void> attachModel(const void* base, std::shared_ptr<void> model) {
+  std::lock_guard lock(machine().mutex);
+  auto found = machine().blocks.find(reinterpret_cast<uintptr_t>(base));
+  if (found == machine().blocks.end()) return nullptr;
+  if (!found->second.model) found->second.model = std::move(model);
+  return found->second.model;
 }
 
 }  // namespace simulator

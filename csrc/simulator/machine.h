@@ -30,7 +30,10 @@ enum Error : int {
   kNotInitialized = 3,
   kInvalidDevice = 101,
   kNotReady = 600,
+  kIllegalAddress = 700,
   kNotSupported = 801,
+  kCaptureUnsupported = 900,
+  kCaptureInvalidated = 901,
 };
 
 using Work = std::function<void()>;
@@ -47,6 +50,7 @@ struct UserObject {
 struct Graph {
   std::vector<Work> work;
   std::vector<std::shared_ptr<UserObject>> retained;
+  bool invalidated = false;
 };
 
 // Runs work in order, on a thread that exists only while there is some. Never freed, because
@@ -60,7 +64,9 @@ class Stream {
   // A position after all the work queued so far.
   uint64_t mark();
   bool reached(uint64_t position);
+  // Also returns once the device has a sticky error.
   void wait(uint64_t position);
+  void wakeWaiters();
 
   const int device;
   Graph* capture = nullptr;
@@ -80,6 +86,8 @@ struct Block {
   size_t size;
   bool pinned;
   int device;
+  // The model of what NCCL keeps in this block. It goes when the block is freed.
+  std::shared_ptr<void> model;
 };
 
 int currentDevice();
@@ -98,20 +106,16 @@ Stream* newStream();
 // Resolves the handles that stand for a default stream.
 Stream* streamOf(void* handle);
 std::vector<Stream*> allStreams();
-void synchronizeDevice();
+// As with a real driver, this fails during a graph capture on the device, and spoils the capture.
+Error synchronizeDevice();
 
 Error allocate(void** pointer, size_t size, bool pinned);
 // Waits for the device first, as cudaFree does.
-Error release(void* pointer);
+int release(void* pointer);
 std::optional<Block> findBlock(const void* pointer);
 size_t liveBlocks();
-// Counts the ring steps of the communicator at `deviceComm`, until that is freed.
-uint64_t nextRingStep(void* deviceComm);
-
-// Queues the stand-in for an NCCL kernel, given the kernel's arguments.
-void launchCollective(void* stream, void* arguments);
-
-// One of this library's entry points, or null.
-void* entryPoint(const char* name);
+size_t allocatedBytes(int device);
+// Gives the block at `base` a model, unless it has one. Returns the one that it has afterwards.
+std::shared_ptr<void> attachModel(const void* base, std::shared_ptr<void> model);
 
 }  // namespace simulator

@@ -1,5 +1,12 @@
 // NVML, as far as NCCL and torch ask it. A device's handle is its index plus one.
-#include "entry.h"
+#include "machine.h"
+
+// Defines an entry point that runs the given statements and succeeds.
+#define SUCCEEDS(signature, ...) \
+  extern "C" int signature {     \
+    __VA_ARGS__;                 \
+    return 0;                    \
+  }
 
 using namespace simulator;
 

@@ -1,15 +1,19 @@
-// NCCL links the CUDA runtime statically, so preloading does not reach it. It keeps its symbol
-// table, though: each runtime function that the simulator has gets a jump to it, in this process's
-// memory only.
+#include "redirect.h"
+
+#include <dlfcn.h>
 #include <elf.h>
 #include <fcntl.h>
 #include <link.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cstdio>
+#include <map>
+#include <string>
 
 #include "machine.h"
+#include "unmodelled.h"
 
 namespace simulator {
 namespace {
@@ -21,55 +25,159 @@ constexpr uint32_t kJump[2] = {0x58000050, 0xd61f0200};  // ldr x16, #8; br x16
 #else
 #error "The simulated device needs x86-64 or AArch64"
 #endif
+constexpr size_t kJumpSize = sizeof kJump + sizeof(void*);
 
-bool writeJump(char* code, void* target) {
-  size_t size = sizeof kJump + sizeof target;
-  char* page = code - reinterpret_cast<uintptr_t>(code) % getpagesize();
-  if (mprotect(page, code + size - page, PROT_READ | PROT_WRITE | PROT_EXEC) != 0) return false;
-  memcpy(code, kJump, sizeof kJump);
-  memcpy(code + sizeof kJump, &target, sizeof target);
-  __builtin___clear_cache(code, code + size);
+struct Library {
+  std::string path;
+  uintptr_t base, end;
+};
+
+struct Function {
+  const char* name;
+  char* code;
+  size_t size;
+  Elf64_Sym* loadedSymbol;  // Where the dynamic linker reads it. Valid for SHT_DYNSYM only.
+};
+
+struct Nccl {
+  uintptr_t base = 0, end = 0;
+  std::map<std::string, void*, std::less<>> functions;
+};
+
+// Written only by `start`, before the program has any thread.
+Nccl& nccl() {
+  static Nccl* instance = new Nccl;
+  return *instance;
+}
+
+bool makeWritable(void* start, size_t size) {
+  size_t offset = reinterpret_cast<uintptr_t>(start) % getpagesize();
+  int access = PROT_READ | PROT_WRITE | PROT_EXEC;
+  return mprotect(static_cast<char*>(start) - offset, offset + size, access) == 0;
+}
+
+bool writeJump(const Function& function, void* target) {
+  // A function that is shorter than the jump is padded up to the next multiple of 16.
+  bool fits = function.size >= kJumpSize || reinterpret_cast<uintptr_t>(function.code) % 16 == 0;
+  if (!target || !fits || !makeWritable(function.code, kJumpSize)) return false;
+  memcpy(function.code, kJump, sizeof kJump);
+  memcpy(function.code + sizeof kJump, &target, sizeof target);
+  __builtin___clear_cache(function.code, function.code + kJumpSize);
   return true;
 }
 
-// `image` is the library's file, and `base` is where it is loaded. Returns the number of jumps.
-int redirectRuntime(const char* image, uintptr_t base) {
+std::vector<Library> loadedLibraries(const char* part) {
+  struct Search {
+    const char* part;
+    std::vector<Library> found;
+  } search{part, {}};
+  auto visit = [](dl_phdr_info* object, size_t, void* data) {
+    auto& search = *static_cast<Search*>(data);
+    if (!strstr(object->dlpi_name, search.part)) return 0;
+    uintptr_t size = 0;
+    for (auto* it = object->dlpi_phdr; it < object->dlpi_phdr + object->dlpi_phnum; ++it) {
+      size = std::max<uintptr_t>(size, it->p_vaddr + it->p_memsz);
+    }
+    search.found.push_back({object->dlpi_name, object->dlpi_addr, object->dlpi_addr + size});
+    return 0;
+  };
+  dl_iterate_phdr(visit, &search);
+  return search.found;
+}
+
+// `table` is SHT_DYNSYM for the exported functions, or SHT_SYMTAB for all of them.
+void forEachFunction(const Library& library, unsigned table,
+                     const std::function<void(const Function&)>& visit) {
+  int file = open(library.path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (file < 0) return;
+  size_t size = lseek(file, 0, SEEK_END);
+  auto* image = static_cast<char*>(mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file, 0));
+  close(file);
+  if (image == MAP_FAILED) return;
   auto* header = reinterpret_cast<const Elf64_Ehdr*>(image);
   auto* sections = reinterpret_cast<const Elf64_Shdr*>(image + header->e_shoff);
-  int jumps = 0;
   for (auto* section = sections; section < sections + header->e_shnum; ++section) {
-    if (section->sh_type != SHT_SYMTAB) continue;
+    if (section->sh_type != table) continue;
     auto* symbols = reinterpret_cast<const Elf64_Sym*>(image + section->sh_offset);
+    auto* loaded = reinterpret_cast<Elf64_Sym*>(library.base + section->sh_addr);
     const char* names = image + sections[section->sh_link].sh_offset;
-    for (auto* symbol = symbols; symbol < symbols + section->sh_size / sizeof *symbol; ++symbol) {
-      const char* name = names + symbol->st_name;
-      if (ELF64_ST_TYPE(symbol->st_info) != STT_FUNC || !symbol->st_value) continue;
-      void* target = strncmp(name, "cuda", 4) == 0 ? entryPoint(name) : nullptr;
-      if (target) jumps += writeJump(reinterpret_cast<char*>(base + symbol->st_value), target);
+    for (size_t index = 0; index < section->sh_size / sizeof *symbols; ++index) {
+      const Elf64_Sym& symbol = symbols[index];
+      if (ELF64_ST_TYPE(symbol.st_info) != STT_FUNC || symbol.st_shndx == SHN_UNDEF) continue;
+      auto* code = reinterpret_cast<char*>(library.base + symbol.st_value);
+      visit({names + symbol.st_name, code, symbol.st_size, loaded + index});
     }
   }
-  return jumps;
+  munmap(image, size);
 }
 
-int visit(dl_phdr_info* object, size_t, void*) {
-  if (!strstr(object->dlpi_name, "libnccl.so")) return 0;
+void* runtimeFunction(std::string_view name) {
+  // The real runtime names errors without a device.
+  if (!startsWith(name, "cuda") || startsWith(name, "cudaGetError")) return nullptr;
+  void* modelled = entryPoint(name.data());
+  return modelled ? modelled : refusal(name.data(), kNotSupported);
+}
+
+// NCCL links the CUDA runtime statically, but keeps its symbol table.
+void redirectStaticRuntime(const Library& library) {
   int jumps = 0;
-  if (int file = open(object->dlpi_name, O_RDONLY | O_CLOEXEC); file >= 0) {
-    size_t size = lseek(file, 0, SEEK_END);
-    if (void* image = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file, 0); image != MAP_FAILED) {
-      jumps = redirectRuntime(static_cast<const char*>(image), object->dlpi_addr);
-      munmap(image, size);
-    }
-    close(file);
-  }
-  if (jumps == 0) {
-    fprintf(stderr, "nccl-teardown: cannot simulate under %s: its symbol table is missing\n",
-            object->dlpi_name);
-  }
-  return 0;
+  forEachFunction(library, SHT_SYMTAB, [&](const Function& function) {
+    // A name with a dot is a part that the compiler split off a function.
+    if (!strchr(function.name, '.')) jumps += writeJump(function, runtimeFunction(function.name));
+  });
+  if (jumps == 0) notModelled(library.path + ", because its symbol table is missing");
 }
 
-__attribute__((constructor)) void start() { dl_iterate_phdr(visit, nullptr); }
+// A program that asks NCCL's own library for a function, as ctypes does, bypasses preloading. So
+// the symbol of each wrapped function is pointed at the wrapper, and its code stays callable.
+void wrapExports(const Library& library) {
+  forEachFunction(library, SHT_DYNSYM, [&](const Function& function) {
+    if (!startsWith(function.name, "nccl")) return;
+    nccl().functions[function.name] = function.code;
+    void* wrapper = entryPoint(function.name);
+    if (wrapper && makeWritable(function.loadedSymbol, sizeof(Elf64_Sym))) {
+      function.loadedSymbol->st_value = reinterpret_cast<uintptr_t>(wrapper) - library.base;
+    }
+  });
+}
+
+__attribute__((constructor)) void start() {
+  for (const Library& library : loadedLibraries("libnccl.so")) {
+    nccl().base = library.base;
+    nccl().end = library.end;
+    redirectStaticRuntime(library);
+    wrapExports(library);
+  }
+}
 
 }  // namespace
+
+void* entryPoint(const char* name) {
+  static void* self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  return dlsym(self, name);
+}
+
+void redirectLibrary(const char* part, const std::function<void*(std::string_view)>& choose) {
+  for (const Library& library : loadedLibraries(part)) {
+    forEachFunction(library, SHT_DYNSYM,
+                    [&](const Function& function) { writeJump(function, choose(function.name)); });
+  }
+}
+
+void redirectSharedRuntime() {
+  static std::atomic<bool> done{false};
+  if (done || loadedLibraries("libcudart.so").empty() || done.exchange(true)) return;
+  redirectLibrary("libcudart.so", runtimeFunction);
+}
+
+void* ncclFunction(const char* name) {
+  auto found = nccl().functions.find(name);
+  return found == nccl().functions.end() ? nullptr : found->second;
+}
+
+bool isInsideNccl(const void* address) {
+  auto value = reinterpret_cast<uintptr_t>(address);
+  return nccl().base <= value && value < nccl().end;
+}
+
 }  // namespace simulator

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "entry.h"
+#include "redirect.h"
 
 using namespace simulator;
 
@@ -10,7 +11,7 @@ namespace {
 
 // What differs in cudaDeviceProp between CUDA 12 and 13.
 struct PropertyLayout {
-  size_t size, processors, threadsPerProcessor;
+  size_t size, processors, threadsPerProcessor, sharedMemoryPerProcessor, sharedMemoryOptIn;
 };
 
 void fillProperties(char* out, int device, PropertyLayout layout) {
@@ -20,6 +21,7 @@ void fillProperties(char* out, int device, PropertyLayout layout) {
   put(256, char(device + 1));  // uuid
   put(288, kDeviceMemory);     // totalGlobalMem
   put(296, size_t{49152});     // sharedMemPerBlock
+  put(304, 65536);             // regsPerBlock
   put(308, 32);                // warpSize
   put(320, 1024);              // maxThreadsPerBlock
   for (int axis = 0; axis < 3; ++axis) {
@@ -29,6 +31,10 @@ void fillProperties(char* out, int device, PropertyLayout layout) {
   put(360, 8);  // major
   put(layout.processors, 108);
   put(layout.threadsPerProcessor, 2048);
+  put(layout.sharedMemoryPerProcessor, size_t{167936});
+  put(layout.sharedMemoryPerProcessor + 8, 65536);  // regsPerMultiprocessor
+  put(layout.sharedMemoryOptIn, size_t{166912});
+  put(layout.sharedMemoryOptIn + 16, 32);  // maxBlocksPerMultiProcessor
 }
 
 struct PointerAttributes {
@@ -38,59 +44,15 @@ struct PointerAttributes {
   void* hostPointer;
 };
 
-}  // namespace
-
-SUCCEEDS(cudaGetDeviceCount(int* count), *count = kDevices)
-SUCCEEDS(cudaGetDevice(int* device), *device = currentDevice())
-SUCCEEDS(cudaDriverGetVersion(int* version), *version = kCudaVersion)
-SUCCEEDS(cudaRuntimeGetVersion(int* version), *version = kCudaVersion)
-SUCCEEDS(cudaGetLastError(), )
-SUCCEEDS(cudaPeekAtLastError(), )
-SUCCEEDS(cudaDeviceSynchronize(), synchronizeDevice())
-SUCCEEDS(cudaDeviceSetLimit(), )
-SUCCEEDS(cudaDeviceGetAttribute(int* value, int which), *value = attribute(which))
-SUCCEEDS(cudaDeviceCanAccessPeer(int* can), *can = 0)
-SUCCEEDS(cudaDeviceGetPCIBusId(char* text, int size, int device),
-         snprintf(text, size, "0000:%02x:00.0", kFirstBus + device))
-SUCCEEDS(cudaDeviceGetByPCIBusId(int* device, const char* text), *device = deviceAtBus(text))
-SUCCEEDS(cudaDeviceGetStreamPriorityRange(int* least, int* most), *least = 0, *most = -5)
-SUCCEEDS(cudaGetDeviceProperties(char* out, int device),
-         fillProperties(out, device, {1008, 384, 604}))
-SUCCEEDS(cudaGetDeviceProperties_v2(char* out, int device),
-         fillProperties(out, device, {1032, 388, 624}))
-
-SUCCEEDS(cudaMemGetInfo(size_t* free, size_t* total), *free = *total = kDeviceMemory)
-SUCCEEDS(cudaHostRegister(), )
-SUCCEEDS(cudaHostUnregister(), )
-SUCCEEDS(cudaHostGetDevicePointer(void** out, void* pointer), *out = pointer)
-SUCCEEDS(cudaMemPoolCreate(uintptr_t* pool), *pool = 8)
-SUCCEEDS(cudaMemPoolSetAttribute(), )
-SUCCEEDS(cudaMemPoolDestroy(), )
-SUCCEEDS(cudaMemset(void* to, int value, size_t size), memset(to, value, size))
-SUCCEEDS(cudaMemcpy(void* to, const void* from, size_t size), memmove(to, from, size))
-SUCCEEDS(cudaMemsetAsync(void* to, int value, size_t size, void* stream),
-         streamOf(stream)->pushOrRun([=] { memset(to, value, size); }))
-
-extern "C" {
-
-int cudaSetDevice(int device) { return selectDevice(device); }
-int cudaMalloc(void** pointer, size_t size) { return allocate(pointer, size, false); }
-int cudaHostAlloc(void** pointer, size_t size) { return allocate(pointer, size, true); }
-int cudaFree(void* pointer) { return release(pointer); }
-int cudaFreeHost(void* pointer) { return release(pointer); }
-
-int cudaPointerGetAttributes(PointerAttributes* out, void* pointer) {
-  *out = {PointerAttributes::kUnregistered, 0, pointer, pointer};
-  if (auto block = findBlock(pointer)) {
-    out->type = block->pinned ? PointerAttributes::kHost : PointerAttributes::kDevice;
-    out->device = block->device;
-  }
-  return kOk;
+PointerAttributes describe(void* pointer) {
+  auto block = findBlock(pointer);
+  if (!block) return {PointerAttributes::kUnregistered, 0, pointer, pointer};
+  auto type = block->pinned ? PointerAttributes::kHost : PointerAttributes::kDevice;
+  return {type, block->device, pointer, pointer};
 }
 
 // Pageable memory is read, or written, before the call returns.
-int cudaMemcpyAsync(void* to, const void* from, size_t size, int, void* handle) {
-  Stream* stream = streamOf(handle);
+void copy(void* to, const void* from, size_t size, Stream* stream) {
   if (findBlock(from)) {
     stream->pushOrRun([=] { memmove(to, from, size); });
   } else {
@@ -98,8 +60,56 @@ int cudaMemcpyAsync(void* to, const void* from, size_t size, int, void* handle) 
     stream->pushOrRun([=] { memcpy(to, staged.data(), size); });
   }
   if (!findBlock(to) && !stream->capture) stream->wait(stream->mark());
-  return kOk;
 }
+
+}  // namespace
+
+HOST_ENTRY(cudaGetDeviceCount(int* count), redirectSharedRuntime(), *count = kDevices)
+HOST_ENTRY(cudaSetDevice(int device), return selectDevice(device))
+HOST_ENTRY(cudaGetDevice(int* device), *device = currentDevice())
+HOST_ENTRY(cudaDriverGetVersion(int* version), *version = kCudaVersion)
+HOST_ENTRY(cudaRuntimeGetVersion(int* version), *version = kCudaVersion)
+DEVICE_ENTRY(cudaGetLastError(), )
+DEVICE_ENTRY(cudaPeekAtLastError(), )
+DEVICE_ENTRY(cudaDeviceSynchronize(), if (Error error = synchronizeDevice()) return error)
+DEVICE_ENTRY(cudaDeviceSetLimit(), )
+HOST_ENTRY(cudaDeviceGetAttribute(int* value, int which), *value = attribute(which))
+HOST_ENTRY(cudaDeviceCanAccessPeer(int* can), *can = 0)
+HOST_ENTRY(cudaDeviceGetPCIBusId(char* text, int size, int device),
+           snprintf(text, size, "0000:%02x:00.0", kFirstBus + device))
+HOST_ENTRY(cudaDeviceGetByPCIBusId(int* device, const char* text), *device = deviceAtBus(text))
+DEVICE_ENTRY(cudaDeviceGetStreamPriorityRange(int* least, int* most), *least = 0, *most = -5)
+HOST_ENTRY(cudaGetDeviceProperties(char* out, int device),
+           fillProperties(out, device, {1008, 384, 604, 624, 672}))
+HOST_ENTRY(cudaGetDeviceProperties_v2(char* out, int device),
+           fillProperties(out, device, {1032, 388, 624, 640, 696}))
+
+DEVICE_ENTRY(cudaMemGetInfo(size_t* free, size_t* total), *total = kDeviceMemory,
+             *free = kDeviceMemory - std::min(allocatedBytes(currentDevice()), kDeviceMemory))
+DEVICE_ENTRY(cudaHostRegister(), )
+DEVICE_ENTRY(cudaHostUnregister(), )
+DEVICE_ENTRY(cudaHostGetDevicePointer(void** out, void* pointer), *out = pointer)
+DEVICE_ENTRY(cudaMemPoolCreate(uintptr_t* pool), *pool = 8)
+DEVICE_ENTRY(cudaMemPoolSetAttribute(), )
+DEVICE_ENTRY(cudaMemPoolDestroy(), )
+DEVICE_ENTRY(cudaMemset(void* to, int value, size_t size), memset(to, value, size))
+DEVICE_ENTRY(cudaMemcpy(void* to, const void* from, size_t size), memmove(to, from, size))
+DEVICE_ENTRY(cudaMemsetAsync(void* to, int value, size_t size, void* stream),
+             streamOf(stream)->pushOrRun([=] { memset(to, value, size); }))
+
+DEVICE_ENTRY(cudaMemcpyAsync(void* to, const void* from, size_t size, int, void* stream),
+             copy(to, from, size, streamOf(stream)))
+DEVICE_ENTRY(cudaMemcpyPeerAsync(void* to, int, const void* from, int, size_t size, void* stream),
+             copy(to, from, size, streamOf(stream)))
+DEVICE_ENTRY(cudaMalloc(void** pointer, size_t size), return allocate(pointer, size, false))
+DEVICE_ENTRY(cudaHostAlloc(void** pointer, size_t size), return allocate(pointer, size, true))
+DEVICE_ENTRY(cudaMallocHost(void** pointer, size_t size), return allocate(pointer, size, true))
+DEVICE_ENTRY(cudaFree(void* pointer), return release(pointer))
+DEVICE_ENTRY(cudaFreeHost(void* pointer), return release(pointer))
+DEVICE_ENTRY(cudaPointerGetAttributes(void* out, void* pointer),
+             *static_cast<PointerAttributes*>(out) = describe(pointer))
+
+extern "C" {
 
 // For tests. The second also tells the product that the device is simulated.
 unsigned simulatedContexts() { return contexts(); }

@@ -1,7 +1,6 @@
 // The CUDA runtime: streams, events, graphs and kernels.
-#include <dlfcn.h>
-
 #include "entry.h"
+#include "kernel.h"
 
 using namespace simulator;
 
@@ -47,19 +46,39 @@ void describeCapture(void* stream, int* status, uintptr_t* id, Graph** graph, si
   if (edges) *edges = 0;
 }
 
-Graph* endCapture(Graph* captured) {
+Error endCapture(Graph* captured, Graph** graph) {
   for (Stream* stream : allStreams()) {
     if (stream->capture == captured) stream->capture = nullptr;
   }
-  return captured;
+  *graph = captured && !captured->invalidated ? captured : nullptr;
+  if (*graph) return kOk;
+  delete captured;
+  return captured ? kCaptureInvalidated : kInvalidValue;
 }
 
-// Only NCCL's kernels do anything.
-void launch(const void* kernel, void** parameters, void* stream) {
-  Dl_info owner;
-  if (dladdr(kernel, &owner) && strstr(owner.dli_fname, "libnccl.so")) {
-    launchCollective(stream, parameters[0]);
+// A stream cannot be waited for while it captures, and trying spoils the capture.
+Error synchronize(Stream* stream) {
+  if (Graph* capture = stream->capture) {
+    capture->invalidated = true;
+    return kCaptureUnsupported;
   }
+  stream->wait(stream->mark());
+  return kOk;
+}
+
+void replay(Graph* graph, Stream* stream) {
+  stream->push([copy = *graph] {
+    for (const Work& work : copy.work) work();
+  });
+}
+
+// The start of cudaFuncAttributes, which three sizes open.
+void describeKernel(int* attributes) {
+  enum { kThreadsPerBlock = 6, kRegisters, kPtxVersion, kBinaryVersion, kFields = 16 };
+  memset(attributes, 0, kFields * sizeof(int));
+  attributes[kThreadsPerBlock] = 1024;
+  attributes[kRegisters] = 32;
+  attributes[kPtxVersion] = attributes[kBinaryVersion] = 80;
 }
 
 struct Dim3 {
@@ -68,73 +87,74 @@ struct Dim3 {
 
 }  // namespace
 
-SUCCEEDS(cudaStreamCreate(Stream** stream), *stream = newStream())
-SUCCEEDS(cudaStreamCreateWithFlags(Stream** stream), *stream = newStream())
-SUCCEEDS(cudaStreamCreateWithPriority(Stream** stream), *stream = newStream())
-SUCCEEDS(cudaStreamDestroy(), )
-SUCCEEDS(cudaStreamGetId(void* stream, Stream** id), *id = streamOf(stream))
-SUCCEEDS(cudaStreamSynchronize(void* stream), streamOf(stream)->wait(streamOf(stream)->mark()))
-SUCCEEDS(cudaStreamWaitEvent(void* stream, Event* event),
-         waitFor(streamOf(stream), snapshot(event)))
-SUCCEEDS(cudaLaunchHostFunc(void* stream, HostFunction function, void* data),
-         streamOf(stream)->push([=] { function(data); }))
+DEVICE_ENTRY(cudaStreamCreate(Stream** stream), *stream = newStream())
+DEVICE_ENTRY(cudaStreamCreateWithFlags(Stream** stream), *stream = newStream())
+DEVICE_ENTRY(cudaStreamCreateWithPriority(Stream** stream), *stream = newStream())
+DEVICE_ENTRY(cudaStreamDestroy(), )
+DEVICE_ENTRY(cudaStreamGetId(void* stream, Stream** id), *id = streamOf(stream))
+DEVICE_ENTRY(cudaStreamSynchronize(void* stream),
+             if (Error error = synchronize(streamOf(stream))) return error)
+DEVICE_ENTRY(cudaStreamGetPriority(void*, int* priority), *priority = 0)
+DEVICE_ENTRY(cudaStreamWaitEvent(void* stream, Event* event),
+             waitFor(streamOf(stream), snapshot(event)))
+DEVICE_ENTRY(cudaLaunchHostFunc(void* stream, HostFunction function, void* data),
+             streamOf(stream)->push([=] { function(data); }))
+DEVICE_ENTRY(cudaStreamAddCallback(void* stream, void (*function)(void*, int, void*), void* data),
+             streamOf(stream)->push([=] { function(stream, kOk, data); }))
+DEVICE_ENTRY(cudaStreamQuery(void* stream),
+             if (!streamOf(stream)->reached(streamOf(stream)->mark())) return kNotReady)
 
-extern "C" int cudaStreamQuery(void* stream) {
-  return streamOf(stream)->reached(streamOf(stream)->mark()) ? kOk : kNotReady;
-}
+DEVICE_ENTRY(cudaEventCreate(Event** event), *event = new Event)
+DEVICE_ENTRY(cudaEventCreateWithFlags(Event** event), *event = new Event)
+DEVICE_ENTRY(cudaEventDestroy(Event* event), delete event)
+DEVICE_ENTRY(cudaEventRecord(Event* event, void* stream), record(event, streamOf(stream)))
+DEVICE_ENTRY(cudaEventRecordWithFlags(Event* event, void* stream), record(event, streamOf(stream)))
+DEVICE_ENTRY(cudaEventSynchronize(Event* event), snapshot(event).wait())
+DEVICE_ENTRY(cudaEventElapsedTime(float* milliseconds), *milliseconds = 0)
+DEVICE_ENTRY(cudaEventQuery(Event* event), if (snapshot(event).pending()) return kNotReady)
 
-SUCCEEDS(cudaEventCreate(Event** event), *event = new Event)
-SUCCEEDS(cudaEventCreateWithFlags(Event** event), *event = new Event)
-SUCCEEDS(cudaEventDestroy(Event* event), delete event)
-SUCCEEDS(cudaEventRecord(Event* event, void* stream), record(event, streamOf(stream)))
-SUCCEEDS(cudaEventRecordWithFlags(Event* event, void* stream), record(event, streamOf(stream)))
-SUCCEEDS(cudaEventSynchronize(Event* event), snapshot(event).wait())
-SUCCEEDS(cudaEventElapsedTime(float* milliseconds), *milliseconds = 0)
+HOST_ENTRY(cudaThreadExchangeStreamCaptureMode(), )
+DEVICE_ENTRY(cudaStreamBeginCapture(void* stream), streamOf(stream)->capture = new Graph)
+DEVICE_ENTRY(cudaStreamEndCapture(void* stream, Graph** graph),
+             return endCapture(streamOf(stream)->capture, graph))
+DEVICE_ENTRY(cudaStreamIsCapturing(void* stream, int* status),
+             describeCapture(stream, status, nullptr, nullptr, nullptr))
+DEVICE_ENTRY(cudaStreamGetCaptureInfo(void* stream, int* status, uintptr_t* id, Graph** graph,
+                                      void*, void*, size_t* edges),
+             describeCapture(stream, status, id, graph, edges))
+DEVICE_ENTRY(cudaStreamGetCaptureInfo_v2(void* stream, int* status, uintptr_t* id, Graph** graph,
+                                         void*, size_t* edges),
+             describeCapture(stream, status, id, graph, edges))
+DEVICE_ENTRY(cudaStreamGetCaptureInfo_v3(void* stream, int* status, uintptr_t* id, Graph** graph,
+                                         void*, void*, size_t* edges),
+             describeCapture(stream, status, id, graph, edges))
+DEVICE_ENTRY(cudaStreamUpdateCaptureDependencies(), )
+DEVICE_ENTRY(cudaStreamUpdateCaptureDependencies_v2(), )
+DEVICE_ENTRY(cudaGraphAddEventRecordNode(), )
+DEVICE_ENTRY(cudaGraphGetNodes(Graph* graph, void*, size_t* count), *count = graph->work.size())
+DEVICE_ENTRY(cudaUserObjectCreate(UserObject** object, void* data, HostFunction destroy),
+             *object = new UserObject{destroy, data})
+DEVICE_ENTRY(cudaGraphRetainUserObject(Graph* graph, UserObject* object),
+             graph->retained.emplace_back(object))
+DEVICE_ENTRY(cudaGraphInstantiateWithFlags(Graph** copy, Graph* graph), *copy = new Graph(*graph))
+DEVICE_ENTRY(cudaGraphDestroy(Graph* graph), delete graph)
+DEVICE_ENTRY(cudaGraphExecDestroy(Graph* graph), delete graph)
+DEVICE_ENTRY(cudaGraphInstantiate(Graph** copy, Graph* graph), *copy = new Graph(*graph))
+DEVICE_ENTRY(cudaGraphLaunch(Graph* graph, void* stream), replay(graph, streamOf(stream)))
 
-extern "C" int cudaEventQuery(Event* event) { return snapshot(event).pending() ? kNotReady : kOk; }
-
-SUCCEEDS(cudaThreadExchangeStreamCaptureMode(), )
-SUCCEEDS(cudaStreamBeginCapture(void* stream), streamOf(stream)->capture = new Graph)
-SUCCEEDS(cudaStreamEndCapture(void* stream, Graph** graph),
-         *graph = endCapture(streamOf(stream)->capture))
-SUCCEEDS(cudaStreamIsCapturing(void* stream, int* status),
-         describeCapture(stream, status, nullptr, nullptr, nullptr))
-SUCCEEDS(cudaStreamGetCaptureInfo(void* stream, int* status, uintptr_t* id, Graph** graph, void*,
-                                  void*, size_t* edges),
-         describeCapture(stream, status, id, graph, edges))
-SUCCEEDS(cudaStreamGetCaptureInfo_v2(void* stream, int* status, uintptr_t* id, Graph** graph, void*,
-                                     size_t* edges),
-         describeCapture(stream, status, id, graph, edges))
-SUCCEEDS(cudaStreamGetCaptureInfo_v3(void* stream, int* status, uintptr_t* id, Graph** graph, void*,
-                                     void*, size_t* edges),
-         describeCapture(stream, status, id, graph, edges))
-SUCCEEDS(cudaStreamUpdateCaptureDependencies(), )
-SUCCEEDS(cudaStreamUpdateCaptureDependencies_v2(), )
-SUCCEEDS(cudaGraphAddEventRecordNode(), )
-SUCCEEDS(cudaGraphGetNodes(Graph* graph, void*, size_t* count), *count = graph->work.size())
-SUCCEEDS(cudaUserObjectCreate(UserObject** object, void* data, HostFunction destroy),
-         *object = new UserObject{destroy, data})
-SUCCEEDS(cudaGraphRetainUserObject(Graph* graph, UserObject* object),
-         graph->retained.emplace_back(object))
-SUCCEEDS(cudaGraphInstantiateWithFlags(Graph** copy, Graph* graph), *copy = new Graph(*graph))
-SUCCEEDS(cudaGraphDestroy(Graph* graph), delete graph)
-SUCCEEDS(cudaGraphExecDestroy(Graph* graph), delete graph)
-
-extern "C" int cudaGraphLaunch(Graph* graph, void* stream) {
-  streamOf(stream)->push([replay = *graph] {
-    for (const Work& work : replay.work) work();
-  });
-  return kOk;
-}
-
-SUCCEEDS(cudaFuncGetAttributes(void* attributes), memset(attributes, 0, 64))
-SUCCEEDS(cudaFuncSetAttribute(), )
-SUCCEEDS(cudaGetFuncBySymbol(void** function, void* symbol), *function = symbol)
-SUCCEEDS(__cudaGetKernel(void** kernel, void* symbol), *kernel = symbol)
-SUCCEEDS(__cudaLaunchKernel(), )
-SUCCEEDS(__cudaPushCallConfiguration(), )
-SUCCEEDS(__cudaPopCallConfiguration(), )
-SUCCEEDS(cudaLaunchKernel(const void* kernel, Dim3, Dim3, void** parameters, size_t, void* stream),
-         launch(kernel, parameters, stream))
-SUCCEEDS(cudaLaunchKernelExC(const LaunchConfig* config, const void* kernel, void** parameters),
-         launch(kernel, parameters, config->stream))
+DEVICE_ENTRY(cudaFuncGetAttributes(int* attributes), describeKernel(attributes))
+DEVICE_ENTRY(cudaFuncSetAttribute(), )
+DEVICE_ENTRY(cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks), *blocks = 1)
+DEVICE_ENTRY(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks), *blocks = 1)
+DEVICE_ENTRY(cudaProfilerStart(), )
+DEVICE_ENTRY(cudaProfilerStop(), )
+DEVICE_ENTRY(cudaGetFuncBySymbol(void** function, void* symbol), *function = symbol)
+HOST_ENTRY(__cudaGetKernel(void** kernel, void* symbol), *kernel = symbol)
+DEVICE_ENTRY(__cudaLaunchKernel(), )
+HOST_ENTRY(__cudaPushCallConfiguration(), )
+HOST_ENTRY(__cudaPopCallConfiguration(), )
+DEVICE_ENTRY(cudaLaunchKernel(const void* kernel, Dim3, Dim3, void** parameters, size_t,
+                              void* stream),
+             launchKernel(kernel, parameters, stream))
+DEVICE_ENTRY(cudaLaunchKernelExC(const LaunchConfig* config, const void* kernel, void** parameters),
+             launchKernel(kernel, parameters, config->stream))

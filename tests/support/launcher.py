@@ -31,11 +31,13 @@ NCCL_LOG = {
     "NCCL_DEBUG_SUBSYS": "INIT,DESTROY",
     "NCCL_DEBUG_FILE": "{rank}.nccl",
 }
+SEPARATE_HOSTS = {simulate.RANKS_PER_HOST: "1"}
 
 
 def child_environment(*, simulated=True, nccl=None):
     variables = simulate.environment(nccl) if simulated else dict(os.environ)
-    return variables | {"PYTHONPATH": str(TESTS), "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+    path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    return variables | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
 
 
 def run(*command, simulated=False, limit=120, env=None, cwd=None):

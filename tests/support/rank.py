@@ -8,6 +8,8 @@ from pathlib import Path
 
 index = int(os.environ.get("RANK", 0))
 size = int(os.environ.get("WORLD_SIZE", 1))
+# The CUDA functions of the simulated device, and its switches for faults.
+device = ctypes.CDLL(None)
 _meetings = 0
 
 
@@ -45,11 +47,11 @@ def raw():
 
 def live_blocks():
     """How many device and pinned allocations the simulated device holds."""
-    return ctypes.CDLL(None).simulatedLiveBlocks()
+    return device.simulatedLiveBlocks()
 
 
 def contexts():
-    bits = ctypes.CDLL(None).simulatedContexts()
+    bits = device.simulatedContexts()
     return [device for device in range(8) if bits >> device & 1]
 
 

@@ -3,6 +3,7 @@
 A rank runs its script and then leaves through the interpreter's ordinary exit.
 """
 
+import gc
 import importlib
 import json
 import os
@@ -39,6 +40,7 @@ def serve():
 if __name__ == "__main__":
     for name in sys.argv[1:]:
         importlib.import_module(name)
+    gc.freeze()  # Or each rank would copy the whole heap, only to collect it at exit.
     request = serve()
     os.setsid()
     for descriptor, path in enumerate([os.devnull, request["stdout"], request["stderr"]]):

@@ -18,9 +18,17 @@ _SETTINGS = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_IB_DISABLE": "1",
     "NCCL_ALGO": "Ring",
+    "NCCL_PROTO": "Simple",
     "NCCL_MAX_NCHANNELS": "1",
+    "NCCL_MAX_P2P_NCHANNELS": "1",
+    # With these sizes, the stand-in kernel's message fills one step of a connection's own buffer.
+    "NCCL_BUFFSIZE": str(4 << 20),
+    "NCCL_P2P_NET_CHUNKSIZE": str(512 << 10),
+    "NCCL_NET_SHARED_BUFFERS": "0",
     "NCCL_TOPO_FILE": str(_TOPOLOGY),
 }
+# The simulated device reads this, and gives each rank its NCCL_HOSTID.
+RANKS_PER_HOST = "SIMULATED_RANKS_PER_HOST"
 
 
 def environment(nccl: str | None = None) -> dict[str, str]:
@@ -40,13 +48,25 @@ def environment(nccl: str | None = None) -> dict[str, str]:
     return {**os.environ, **_SETTINGS, "LD_PRELOAD": preload, "LD_LIBRARY_PATH": search}
 
 
+def _positive(text: str) -> int:
+    if not (text.strip().isdecimal() and 0 < int(text) < 2**31):
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not {text!r}")
+    return int(text)
+
+
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="nccl-teardown simulate",
         description="Experimental. Runs a command with eight simulated devices under the real "
-        "NCCL. Collectives wait for their peers but compute nothing.",
+        "NCCL. Its operations wait for their peers; other kernels compute nothing.",
     )
     parser.add_argument("--nccl", metavar="PATH", help="the libnccl.so.2 (default: torch's)")
+    parser.add_argument(
+        "--ranks-per-host",
+        metavar="N",
+        type=_positive,
+        help="put every N ranks on a host of their own, joined by sockets (default: one host)",
+    )
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND...")
     options = parser.parse_args(arguments)
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
@@ -54,7 +74,11 @@ def main(arguments: list[str]) -> int:
         parser.error("name a command")
     try:
         variables = environment(options.nccl)
-        print("nccl-teardown: running on a simulated device", file=sys.stderr, flush=True)
+        if options.ranks_per_host is not None:
+            variables.pop("NCCL_HOSTID", None)
+            variables[RANKS_PER_HOST] = str(options.ranks_per_host)
+        banner = "nccl-teardown: running on a simulated device, whose kernels compute nothing"
+        print(banner, file=sys.stderr, flush=True)
         os.execvpe(command[0], command, variables)
     except RuntimeError as error:
         parser.error(str(error))
