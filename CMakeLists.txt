@@ -22,7 +22,7 @@ install(TARGETS _core DESTINATION nccl_teardown)
 # search path, so only `nccl-teardown simulate` loads it.
 set(simulator
   device_comm driver faults hosts kernel link machine math_libraries nccl_calls operation redirect
-  resolver runtime_device runtime_work unmodelled)
+  resolver runtime_device runtime_work torch_kernels unmodelled)
 list(TRANSFORM simulator REPLACE ".+" "csrc/simulator/\\0.cpp")
 add_library(cuda SHARED ${simulator})
 add_library(nvidia-ml SHARED csrc/simulator/nvml.cpp)

@@ -65,6 +65,7 @@ def _grid(parser: argparse.ArgumentParser, options: argparse.Namespace) -> list[
 
 def _gpu_tests() -> dict[str, Any]:
     command = [sys.executable, "-m", "pytest", "-m", "gpu", "-rA", "--tb=short", "tests/gpu"]
+    command += ["-o", "addopts=--import-mode=importlib"]  # One at a time: they share the GPU.
     root = Path(__file__).parents[1]
     done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=3600)
     return {"exit_code": done.returncode, "output": done.stdout + done.stderr}

@@ -25,7 +25,7 @@ def _check(packages: Sequence[str], tests: str, keyword: str, bare: Sequence[str
         environment.install(ROOT, *TEST_TOOLS, *packages)
         if bare:
             environment.install("--no-deps", *bare)
-        environment.pytest("-m", "heavy", tests, "-k", keyword)
+        environment.pytest("-n", 0, "--require-frameworks", "-m", "heavy", tests, "-k", keyword)
 
     return "3.12", check
 
@@ -33,7 +33,7 @@ def _check(packages: Sequence[str], tests: str, keyword: str, bare: Sequence[str
 def _oldest_megatron(environment: Environment) -> None:
     packages = ("megatron-core==0.16.1", "nvidia-resiliency-ext", "torch==2.14.1")
     environment.install(ROOT, *TEST_TOOLS, *packages)
-    environment.pytest("-n", 2, "tests/frameworks/test_megatron.py")
+    environment.pytest("--require-frameworks", "tests/frameworks/test_megatron.py")
 
 
 CHECKS = {

@@ -9,6 +9,7 @@ from .environments import ROOT, TEST_TOOLS, Check, Environment, main
 # The tests that depend on torch's or Python's version, and need no framework.
 _TORCH_TESTS = (
     "tests/groups",
+    "tests/simulator",
     "tests/job/test_guard.py",
     "tests/job/test_public_failures.py",
     "tests/job/test_runner.py",
@@ -31,7 +32,7 @@ _NCCL = {
 def _torch(python: str, requirement: str) -> Check:
     def check(environment: Environment) -> None:
         environment.install(ROOT, *TEST_TOOLS, requirement)
-        environment.pytest("-n", 4, *_TORCH_TESTS)
+        environment.pytest(*_TORCH_TESTS)
 
     return python, check
 

@@ -1,3 +1,6 @@
+import functools
+from importlib.metadata import version
+
 import pytest
 
 from support.launcher import Launcher, Zygote, child_environment
@@ -10,6 +13,11 @@ def pytest_addoption(parser):
     parser.addoption("--schedules", type=int, default=600, help="schedules on the fake NCCL")
     parser.addoption("--faults", type=int, default=12, help="fault runs on the real NCCL")
     parser.addoption("--first-seed", type=int, default=0, help="where both campaigns start")
+    parser.addoption(
+        "--require-frameworks",
+        action="store_true",
+        help="fail, and do not skip, if a framework cannot be imported",
+    )
 
 
 def pytest_report_header():
@@ -67,3 +75,31 @@ def raw_ranks(launcher_with):
 def ranks(launcher_with):
     """Ranks on the simulated device, with torch."""
     return launcher_with(*TORCH_MODULES)
+
+
+@pytest.fixture(scope="session")
+def import_error(zygotes, tmp_path_factory):
+    """Why a module cannot be imported beside this torch, or None."""
+
+    def main(module):
+        __import__(module)
+
+    @functools.cache
+    def find(module):
+        launcher = Launcher(zygotes(*TORCH_MODULES), tmp_path_factory.mktemp("import"))
+        try:
+            (process,) = launcher(main, size=1, module=module).wait(200)
+        finally:
+            launcher.close()
+        return process.err.strip().rpartition("\n")[2] or "a crash" if process.code else None
+
+    return find
+
+
+@pytest.fixture(autouse=True)
+def importable_frameworks(request, import_error):
+    for module in (name for mark in request.node.iter_markers("framework") for name in mark.args):
+        if error := import_error(module):
+            required = request.config.getoption("require_frameworks")
+            reason = f"{module} cannot be imported with torch {version('torch')}: {error}"
+            (pytest.fail if required else pytest.skip)(reason)

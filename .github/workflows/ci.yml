@@ -20,7 +20,7 @@ jobs:
           python-version: |
             3.11
             3.12
-      - name: Make room for two CUDA builds of torch
+      - name: Make room for three CUDA builds of torch
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: bash .ci/run
 

@@ -55,6 +55,8 @@ HOST_ENTRY(cuCtxGetCurrent(intptr_t* context), *context = currentDevice() + 1)
 HOST_ENTRY(cuCtxSetCurrent(intptr_t context), if (context) return selectDevice(int(context) - 1))
 HOST_ENTRY(cuCtxGetDevice(int* device), *device = currentDevice())
 
+HOST_ENTRY(cuMemGetAllocationGranularity(size_t* bytes), *bytes = 2 << 20)
+
 DEVICE_ENTRY(cuCtxSynchronize(), if (Error error = synchronizeDevice()) return error)
 DEVICE_ENTRY(cuStreamCreate(Stream** stream), *stream = newStream())
 DEVICE_ENTRY(cuStreamQuery(void* stream), return cudaStreamQuery(stream))

@@ -10,6 +10,7 @@
 #include "faults.h"
 #include "machine.h"
 #include "redirect.h"
+#include "torch_kernels.h"
 #include "unmodelled.h"
 
 namespace simulator {
@@ -155,7 +156,10 @@ class Kernel {
 }  // namespace
 
 void launchKernel(const void* kernel, void** parameters, void* handle) {
-  if (!isInsideNccl(kernel)) return;
+  if (!isInsideNccl(kernel)) {
+    if (Work work = torchKernel(kernel, parameters)) streamOf(handle)->pushOrRun(std::move(work));
+    return;
+  }
   auto comm = DeviceComm::at(*static_cast<void**>(parameters[0]));
   if (!comm) return;  // The arithmetic of a communicator of one rank.
   Stream* stream = streamOf(handle);

@@ -81,6 +81,9 @@ void describeKernel(int* attributes) {
   attributes[kPtxVersion] = attributes[kBinaryVersion] = 80;
 }
 
+// The stream of a <<<...>>> launch, between the two calls that the compiler makes of it.
+thread_local void* launchStream = nullptr;
+
 struct Dim3 {
   unsigned x, y, z;
 };
@@ -150,9 +153,11 @@ DEVICE_ENTRY(cudaProfilerStart(), )
 DEVICE_ENTRY(cudaProfilerStop(), )
 DEVICE_ENTRY(cudaGetFuncBySymbol(void** function, void* symbol), *function = symbol)
 HOST_ENTRY(__cudaGetKernel(void** kernel, void* symbol), *kernel = symbol)
-DEVICE_ENTRY(__cudaLaunchKernel(), )
-HOST_ENTRY(__cudaPushCallConfiguration(), )
-HOST_ENTRY(__cudaPopCallConfiguration(), )
+DEVICE_ENTRY(__cudaLaunchKernel(const void* kernel, Dim3, Dim3, void** parameters, size_t,
+                                void* stream),
+             launchKernel(kernel, parameters, stream))
+HOST_ENTRY(__cudaPushCallConfiguration(Dim3, Dim3, size_t, void* stream), launchStream = stream)
+HOST_ENTRY(__cudaPopCallConfiguration(Dim3*, Dim3*, size_t*, void** stream), *stream = launchStream)
 DEVICE_ENTRY(cudaLaunchKernel(const void* kernel, Dim3, Dim3, void** parameters, size_t,
                               void* stream),
              launchKernel(kernel, parameters, stream))

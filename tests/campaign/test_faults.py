@@ -14,8 +14,9 @@ import pytest
 import torch.distributed as dist
 
 import nccl_teardown as nt
+from nccl_teardown._cli.simulate import RANKS_PER_HOST
 from support import rank
-from support.launcher import NCCL_LOG
+from support.launcher import NCCL_LOG, QUIET_WATCHDOG
 
 FAULTS = ["kill", "freeze", "late", "raise", "store-dies", "store-freezes", "SIGTERM", "SIGINT"]
 PHASES = ["training", "hooks", "peers", "drain", "agree", "free", "clear"]
@@ -41,10 +42,12 @@ def plan_for(seed):
         "backend": dice.choice(["nccl", "cpu:gloo,cuda:nccl"]),
         "delay": dice.random() * 0.02,
         "wake": dice.random() < 0.5,
+        "pipeline": dice.random() < 0.5,
+        "per_host": dice.choice([size, 2, 1]),
     }
 
 
-def main(fault, phase, world, victim, stuck, backend, delay, wake):
+def main(fault, phase, world, victim, stuck, backend, delay, wake, pipeline, per_host):
     import concurrent.futures
 
     from nccl_teardown._groups import running
@@ -96,7 +99,12 @@ def main(fault, phase, world, victim, stuck, backend, delay, wake):
     rank.size = world
     store = dist.TCPStore(*address) if fault.startswith("store") else None
     groups = rank.init(backend, 1, store=store, rank=rank.index, world_size=world)
-    if rank.index == stuck:
+    if pipeline:
+        rank.pass_along(groups[1])
+    if rank.index == stuck and pipeline:  # Its neighbour never sends.
+        neighbour = rank.index - 1 if rank.index else 1
+        dist.batch_isend_irecv([dist.P2POp(dist.irecv, rank.tensor(), neighbour, groups[1])])
+    elif rank.index == stuck:
         rank.stall(groups[1])
     nt.before_teardown(lambda: strike("hooks"))
     nt.track(saving)
@@ -133,7 +141,9 @@ def test_the_promise_holds(ranks, seed):
     flags = [f"--teardown-timeout={TIMEOUT}", f"--peer-timeout={PEER_TIMEOUT}", "--report-dir=."]
     flags += ["--wake-proxies"] * plan["wake"]
     size = world + fault.startswith("store")
-    job = ranks(main, size=size, runner=flags, env=NCCL_LOG, **plan)
+    variables = NCCL_LOG | {RANKS_PER_HOST: str(plan["per_host"])}
+    variables |= QUIET_WATCHDOG if plan["per_host"] < world else {}
+    job = ranks(main, size=size, runner=flags, env=variables, **plan)
     living = [index for index in range(world) if (fault, index) != ("freeze", victim)]
     job.wait(150, ranks=living)
     job.wait_for_note("struck", victim)

@@ -107,6 +107,7 @@ def test_the_child_of_a_fork_cannot_touch_what_it_inherited(raw_ranks):
     raw_ranks(main, size=1).succeed()
 
 
+@pytest.mark.framework("nccl.core")
 def test_nccl4py_is_disarmed(raw_ranks):
     def main():
         import nccl.core
@@ -123,6 +124,7 @@ def test_nccl4py_is_disarmed(raw_ranks):
     raw_ranks(main, size=1).succeed()
 
 
+@pytest.mark.framework("cupy.cuda.nccl")
 def test_cupy_is_disarmed(raw_ranks):
     def main():
         from cupy.cuda import nccl

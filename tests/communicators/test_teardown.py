@@ -9,6 +9,7 @@ import pytest
 
 import nccl_teardown as nt
 from support import rank
+from support.launcher import SEPARATE_HOSTS
 
 both_modes = pytest.mark.parametrize("blocking", [False, True], ids=["nonblocking", "blocking"])
 
@@ -80,7 +81,9 @@ def test_a_killed_peer_shows_in_the_status_and_means_abort_at_once(raw_ranks, bl
         import ctypes
 
         me = rank.raw()
-        comm = me.connect("a", blocking=blocking, finish=False)
+        comm = me.connect("a", blocking=blocking)
+        if rank.index == 0:
+            me.all_reduce(comm)
         me.meet()
         if rank.index == 1:
             os.kill(os.getpid(), signal.SIGKILL)
@@ -93,7 +96,7 @@ def test_a_killed_peer_shows_in_the_status_and_means_abort_at_once(raw_ranks, bl
         assert (result.outcome, result.reason) == ("aborted", "nccl_error") and result.seconds < 10
         assert result.nccl_error.name in ("REMOTE_ERROR", "SYSTEM_ERROR")
 
-    job = raw_ranks(main, blocking=blocking, env={"NCCL_HOSTID": "host-{rank}"}).wait()
+    job = raw_ranks(main, blocking=blocking, env=SEPARATE_HOSTS).wait()
     assert job.codes == [0, -9], job
 
 

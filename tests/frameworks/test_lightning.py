@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 import time
 
 import pytest
@@ -10,9 +9,14 @@ import torch
 import torch.distributed as dist
 
 from support import docs, rank
-from support.launcher import NCCL_LOG, run
+from support.launcher import NCCL_LOG
 
 SET_UP = docs.example("Lightning and NeMo")
+
+pytestmark = [
+    pytest.mark.framework("lightning.pytorch", "pytorch_lightning"),
+    pytest.mark.xdist_group("lightning"),
+]
 
 
 def train(package, set_up, fail, nemo=False):
@@ -93,15 +97,15 @@ def test_nemo(ranks, fail):
     check(ranks(train, env=NCCL_LOG, **options), fail)
 
 
-def test_one_process_alone_is_left_as_it_is():
-    code = f"""{SET_UP}
-import signal, torch.distributed as dist
-stock = dist.destroy_process_group
-callbacks[0].setup(None, None, "fit")
-assert dist.destroy_process_group is stock and signal.getsignal(15) is signal.SIG_DFL
-"""
-    result = run(sys.executable, "-c", code)
-    assert result.returncode == 0, result.stderr
+def test_one_process_alone_is_left_as_it_is(launcher_with):
+    def main(set_up):
+        names, stock = {}, dist.destroy_process_group
+        exec(set_up, names)
+        names["callbacks"][0].setup(None, None, "fit")
+        assert dist.destroy_process_group is stock and signal.getsignal(15) is signal.SIG_DFL
+
+    launcher = launcher_with("torch", "lightning.pytorch", "pytorch_lightning")
+    launcher(main, size=1, set_up=SET_UP).succeed()
 
 
 def test_a_forked_rank_that_fails_does_not_wait_for_its_peers(launcher_with):

@@ -10,15 +10,20 @@ import torch.distributed as dist
 
 import nccl_teardown as nt
 from support import docs, rank
+from support.launcher import NCCL_LOG
 
 INSTALL = docs.example("megatron-core")
 IS_RECENT = not importlib.metadata.version("megatron-core").startswith("0.16.")
+
+pytestmark = [pytest.mark.framework("megatron.core"), pytest.mark.xdist_group("megatron")]
 
 
 @pytest.fixture
 def ranks(launcher_with):
     """With the slowest of Megatron's imports done. Megatron itself would start CUDA."""
-    return launcher_with("torch", "torch._dynamo", "torch.distributed.checkpoint")
+    return launcher_with(
+        "torch", "torch._inductor.compile_fx", "torch.distributed.checkpoint", "networkx"
+    )
 
 
 def test_its_groups_go_and_come_back_while_the_world_stays(ranks):
@@ -101,6 +106,7 @@ def test_a_callback_may_wait_for_a_late_rank_and_the_callers_own_cache_is_cleare
     assert not any(p.messages for p in ranks(main).succeed(200))
 
 
+@pytest.mark.framework("nvidia_resiliency_ext.inprocess.abort")
 def test_nvrx_restarts_the_process_under_the_integration(ranks):
     def main(install):
         from concurrent.futures import ThreadPoolExecutor
@@ -168,7 +174,7 @@ def test_the_end_of_pretrain_tears_down_the_world(ranks, code):
         globals()["pretrain"] = pretrain  # As a script has it, imported before install().
         exec(install)
 
-        class Config:  # The simulated device cannot train, so pretrain ends at its first step.
+        class Config:  # pretrain itself needs values, so it ends at its first step.
             def validate(self):
                 rank.init("nccl")
                 if code and rank.index == 1:
@@ -199,12 +205,48 @@ def test_a_moved_attachment_point_is_named_and_nothing_changes(ranks):
     ranks(main, size=1, install=INSTALL).succeed(200)
 
 
-@pytest.mark.parametrize("heading", ["megatron-core", "Megatron-Bridge", "Lightning and NeMo"])
-def test_a_missing_framework_is_named(raw_ranks, heading):
-    def main(code):
-        sys.modules.update(dict.fromkeys(["megatron", "lightning", "pytorch_lightning"]))
-        exec(code)
+@pytest.mark.parametrize("stuck", [False, True], ids=["healthy", "stuck"])
+def test_its_pipeline_schedule_runs_and_is_torn_down(ranks, stuck):
+    def main(install, stuck):
+        from megatron.core import parallel_state
+        from megatron.core.enums import ModelType
+        from megatron.core.pipeline_parallel import get_forward_backward_func
+        from megatron.core.transformer import TransformerConfig
 
-    (process,) = raw_ranks(main, size=1, code=docs.example(heading)).wait()
-    last = process.err.splitlines()[-1]
-    assert last.startswith("ImportError: this integration") and "install" in last
+        class Stage(torch.nn.Linear):
+            model_type = ModelType.encoder_or_decoder
+
+            def set_input_tensor(self, received):
+                self.received = received[0]
+
+        def forward(batches, model):
+            given = torch.empty(4, 2, 8, device="cuda") if rank.index == 0 else model.received
+            return model(given) + 1, lambda output: (output.sum(), {"done": True})
+
+        exec(install)
+        rank.init("nccl")
+        parallel_state.initialize_model_parallel(pipeline_model_parallel_size=2)
+        model = Stage(8, 8).cuda()
+        model.config = TransformerConfig(
+            num_layers=2,
+            hidden_size=8,
+            num_attention_heads=1,
+            pipeline_model_parallel_size=2,
+            pipeline_dtype=torch.float32,
+            batch_p2p_sync=False,
+        )
+        for _ in range(2 + (stuck and rank.index == 1)):
+            losses = get_forward_backward_func()(
+                forward_step_func=forward,
+                data_iterator=None,
+                model=model,
+                num_microbatches=3,
+                seq_length=4,
+                micro_batch_size=2,
+            )
+            assert len(losses) == 3 * rank.index and model.weight.grad is not None
+        report = nt.destroy_process_group(grace=3 if stuck else None)
+        assert report.released and report.clean == (not stuck), report
+
+    for process in ranks(main, install=INSTALL, stuck=stuck, env=NCCL_LOG).succeed(200):
+        assert ("Abort" in process.frees) == stuck and "not modelled" not in process.err, process

@@ -1,9 +1,11 @@
-"""Real devices. Run with `pytest -m gpu tests/gpu`; one GPU is enough.
+"""Real devices, with the most informative checks first. Run them with `python -m scripts.gpu`.
 
-With one GPU, two ranks share it as if they were on two hosts.
+One GPU is enough: two ranks then share it, as if they were on two hosts. Whatever a rank notes
+goes into the report as a measurement.
 """
 
 import os
+import time
 
 import pytest
 import torch
@@ -14,36 +16,172 @@ from benchmarks import stall
 from nccl_teardown import _core
 from nccl_teardown._cli import launch
 from support import rank
-from support.launcher import ROOT
+from support.launcher import QUIET_WATCHDOG, ROOT
 
 pytestmark = pytest.mark.gpu
+both_modes = pytest.mark.parametrize("blocking", [False, True], ids=["nonblocking", "blocking"])
 
 
 @pytest.fixture
-def gpu_ranks(launcher_with):
+def gpu_ranks(launcher_with, record_property):
     # Under `nccl-teardown simulate` this checks the tests themselves, and nothing about a GPU.
     assert _core.simulated() or launch.gpu_count() > 0, "tests/gpu needs a GPU"
-    launcher = launcher_with("torch", "torch.distributed", simulated=False)
-    hosts = {"NCCL_HOSTID": "host-{rank}"} if launch.gpu_count() == 1 else {}
-    return lambda main, **options: launcher(main, env=hosts, **options)
+    launcher, jobs = launcher_with("torch", "torch.distributed", simulated=False), []
+    hosts = {"NCCL_HOSTID": "host-{rank}"} if launch.gpu_count() < 2 else {}
+
+    def start(main, **options):
+        variables = hosts | QUIET_WATCHDOG | {"NCCL_DEBUG": "WARN"}
+        jobs.append(launcher(main, env=variables, **options))
+        return jobs[-1]
+
+    yield start
+    for job in jobs:
+        for name, value in job[0].notes.items():
+            record_property(name, value)
 
 
-@pytest.mark.parametrize("blocking", [False, True], ids=["nonblocking", "blocking"])
-@pytest.mark.parametrize(("size", "stuck"), [(1, False), (2, False), (2, True)])
-@pytest.mark.parametrize("wake", [False, True], ids=["default", "wake"])
-def test_communicators(gpu_ranks, blocking, size, stuck, wake):
-    def main(blocking, stuck, wake):
+def test_one_rank_destroys_and_aborts_in_both_modes(gpu_ranks):
+    def main():
         me = rank.raw()
-        comms = [me.connect(name, blocking=blocking) for name in "ab"]
-        if stuck and rank.index == 0:
-            for comm in comms:
-                me.all_reduce(comm)
-        me.meet()
-        report = nt.teardown(comms, timeout=30, grace=2 if stuck else 20, wake_proxies=wake)
-        assert report.released and all(map(me.is_idle, comms)), report
-        assert rank.index != 0 or report.clean == (not stuck), report
+        for blocking in (False, True):
+            for mode, outcome in (("destroy", "destroyed"), ("abort", "aborted")):
+                report = nt.teardown([me.connect("a", blocking=blocking)], mode=mode)
+                assert rank.outcomes(report) == [(outcome, "requested")], report
+                rank.note(**{f"{mode} seconds, blocking={blocking}": report.seconds})
 
-    gpu_ranks(main, size=size, blocking=blocking, stuck=stuck, wake=wake).succeed(180)
+    gpu_ranks(main, size=1).succeed()
+
+
+@both_modes
+def test_two_ranks_destroy_abort_and_release_stuck_work(gpu_ranks, blocking):
+    def main(blocking):
+        me = rank.raw()
+        for case in ("destroy", "abort", "stuck"):
+            comms = [me.connect(name, blocking=blocking) for name in "ab"]
+            if case == "stuck" and rank.index == 0:
+                for comm in comms:
+                    me.all_reduce(comm)
+            me.meet()
+            options = {"grace": 2} if case == "stuck" else {"mode": case}
+            report = nt.teardown(comms, timeout=15, **options)
+            rank.note(**{f"{case} seconds": report.seconds})
+            assert report.released and all(map(me.is_idle, comms)), report
+            assert rank.index != 0 or report.clean == (case != "stuck"), report
+
+    gpu_ranks(main, blocking=blocking).succeed()
+
+
+def test_process_groups_healthy_stuck_and_healthy_again(gpu_ranks, nccl_backend):
+    def main(backend):
+        for case in ("healthy", "stuck", "again"):
+            _, group = rank.init(backend, 1)
+            total = torch.ones(1024, device="cuda")
+            dist.all_reduce(total)
+            assert total.tolist() == [2] * 1024
+            if case == "stuck" and rank.index == 0:
+                rank.stall(group)
+            report = nt.destroy_process_group(timeout=15, grace=2 if case == "stuck" else None)
+            rank.note(**{f"{case} seconds": report.seconds})
+            assert report.released and report.clean == (case != "stuck"), report
+
+    gpu_ranks(main, backend=nccl_backend).succeed()
+
+
+def test_a_failed_rank_ends_its_blocked_peer(gpu_ranks):
+    def main():
+        rank.init("nccl")
+        rank.block() if rank.index == 0 else os.stat("absent")
+
+    job = gpu_ranks(main, runner=[]).wait()
+    assert job.codes == [1, 1] and "rank 1 failed: FileNotFoundError" in job[0].err, job
+    assert "went_on" not in job[0].notes
+
+
+def test_a_short_benchmark_against_torch(record_property):
+    from benchmarks import cases, latency, processes
+
+    processes.context.set_forkserver_preload(["torch", "benchmarks.latency"])
+    medians = {}
+    for contender in ("ours", "torch destroy"):
+        row = latency.measure(cases.Case("nccl", "healthy", 8, contender), repeats=3, allowance=0)
+        assert row["status"] == "ok", row
+        medians[contender] = row["median"]
+        record_property(f"{contender}, seconds for 8 groups", [t["seconds"] for t in row["trials"]])
+    record_property("times faster than torch", medians["torch destroy"] / medians["ours"])
+
+
+def test_the_two_phase_abort_releases_a_blocked_finalize(gpu_ranks):
+    def main():
+        me = rank.raw()
+        comm = me.connect("a", blocking=True)
+        if rank.index == 1:
+            rank.idle()
+        assert comm._library.aborts_in_two_phases, "this NCCL is too old for it"
+        me.all_reduce(comm)
+        pending = nt.start_teardown([comm], timeout=15, grace=2)
+        time.sleep(1)
+        assert not pending.done()
+        rank.note(result=str(pending.wait().results[0]))
+        assert rank.outcomes(pending.wait()) == [("aborted", "grace_expired")] and me.is_idle(comm)
+
+    job = gpu_ranks(main).wait(ranks=[0])
+    assert job[0].code == 0, job
+
+
+def test_send_and_receive_healthy_and_stuck(gpu_ranks, nccl_backend):
+    def main(backend):
+        for case in ("healthy", "stuck"):
+            rank.init(backend)
+            tensor = torch.tensor([rank.index + 1.0], device="cuda")
+            dist.send(tensor, 0) if rank.index == 1 else dist.recv(tensor, 1)
+            assert tensor.item() == 2
+            rank.pass_along()
+            if case == "stuck" and rank.index == 0:
+                dist.irecv(tensor, 1)
+            report = nt.destroy_process_group(timeout=15, grace=2 if case == "stuck" else None)
+            rank.note(**{f"{case} seconds": report.seconds})
+            assert report.released and report.clean == (case == "healthy"), report
+
+    gpu_ranks(main, backend=nccl_backend).succeed()
+
+
+def test_the_device_memory_comes_back(gpu_ranks):
+    def main():
+        def free_bytes():
+            me.meet()
+            free = torch.cuda.mem_get_info(me.device)[0]
+            me.meet()
+            return free
+
+        me = rank.raw()
+        me.connect("loads NCCL's kernels, which stay").destroy()
+        for mode in ("destroy", "abort"):
+            before = free_bytes()
+            comms = [me.connect(name) for name in "abcd"]
+            taken = before - free_bytes()
+            assert nt.teardown(comms, mode=mode).clean
+            kept = before - free_bytes()
+            rank.note(**{f"bytes taken, {mode}": taken, f"bytes kept, {mode}": kept})
+            assert kept < taken / 10
+
+    gpu_ranks(main).succeed()
+
+
+def test_a_live_graph_named_and_found(gpu_ranks):
+    def main():
+        for how in ("named", "found"):
+            rank.init("nccl")
+            tensor, graph = rank.tensor(), torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                dist.all_reduce(tensor)
+            graph.replay()
+            torch.cuda.synchronize()
+            report = nt.destroy_process_group(timeout=15, graphs=[graph] * (how == "named"))
+            rank.note(**{f"{how} seconds": report.seconds, f"{how} notes": report.notes})
+            assert report.clean, report
+            del graph
+
+    gpu_ranks(main).succeed()
 
 
 @pytest.mark.skipif(not stall.available(), reason="the kernel that stalls a stream needs nvcc")
@@ -58,37 +196,89 @@ def test_a_stalled_stream_cannot_hold_the_call_and_the_teardown_ends_after_it(gp
         comm = me.connect("a")
         release = stall.stall(me.streams[comm], me.folder)
         result = comm.destroy(timeout=3)
+        rank.note(result=str(result))
         assert result.seconds < 5 and not me.is_idle(comm)
         # A free may or may not wait for work that is not NCCL's. The result must say which.
         assert result.released == (comm.status().phase == "closed")
-        print(result)
         release()
         assert comm.destroy().released
 
-    print(gpu_ranks(main, size=1, root=str(ROOT)).succeed(300)[0].out)
+    gpu_ranks(main, size=1, root=str(ROOT)).succeed()
 
 
-@pytest.mark.parametrize("stuck", [False, True], ids=["healthy", "stuck"])
-def test_process_groups_twice(gpu_ranks, nccl_backend, stuck):
-    def main(backend, stuck):
-        for _ in range(2):
-            _, group = rank.init(backend, 1)
-            total = torch.ones(1024, device="cuda")
-            dist.all_reduce(total)
-            if stuck and rank.index == 0:
-                rank.stall(group)
-            report = nt.destroy_process_group(grace=3 if stuck else None)
-            assert report.released and report.clean == (not stuck), report
-            assert report.simulated or total.eq(2).all()
-
-    gpu_ranks(main, backend=nccl_backend, stuck=stuck).succeed(180)
-
-
-def test_a_failed_rank_ends_its_blocked_peer(gpu_ranks):
+def test_a_sticky_error_cannot_hold_the_call(gpu_ranks):
     def main():
-        rank.init("nccl")
-        rank.block() if rank.index == 0 else os.stat("absent")
+        import pytest
 
-    job = gpu_ranks(main, runner=[]).wait(180)
-    assert job.codes == [1, 1] and "rank 1 failed: FileNotFoundError" in job[0].err, job
-    assert "went_on" not in job[0].notes
+        comm = rank.raw().connect("a")
+        rank.init("nccl")
+        with pytest.raises(RuntimeError, match="CUDA error"):
+            if nt.Report().simulated:
+                rank.device.simulatedStickyError()
+            rank.tensor()[torch.tensor([99], device="cuda")]  # An assertion fails on the device.
+            torch.cuda.synchronize()
+        groups, raw = nt.destroy_process_group(timeout=5), comm.destroy(timeout=5)
+        rank.note(groups=str(groups), raw=str(raw), seconds=max(groups.seconds, raw.seconds))
+        rank.note(groups_clean=groups.clean)
+
+    (process,) = gpu_ranks(main, size=1).wait()
+    assert process.notes.get("groups_clean") is False and process.notes["seconds"] < 7, process
+
+
+def test_a_registered_pool_destroyed_and_aborted(gpu_ranks):
+    def main():
+        for mode in ("destroy", "abort"):
+            (world,) = rank.init("nccl", eager=True)
+            device = torch.device("cuda", torch.cuda.current_device())
+            backend = world._get_backend(device)
+            # torch offers NCCL's allocator only on a device with multicast.
+            allocators = [backend.mem_allocator] if backend.supports_tensor_alloc(device) else []
+            pool = torch.cuda.MemPool(*allocators)
+            with torch.cuda.use_mem_pool(pool):
+                tensor = torch.empty(1024, device=device)
+            backend.register_mem_pool(pool)
+            dist.all_reduce(tensor)
+            torch.cuda.synchronize()
+            rank.meet()
+            report = nt.destroy_process_group(timeout=15, mode=mode)
+            rank.note(**{f"{mode} seconds": report.seconds, "NCCL's allocator": bool(allocators)})
+            assert report.clean, report
+            del tensor, pool, backend, world
+
+    gpu_ranks(main).succeed()
+
+
+def test_the_cpu_that_waiting_takes(gpu_ranks):
+    def main():
+        def cores(call):
+            cpu, wall = time.process_time(), time.monotonic()
+            return call(), (time.process_time() - cpu) / (time.monotonic() - wall)
+
+        rank.init("nccl")
+        if rank.index == 1:
+            rank.idle()
+        rank.stall()
+        _, alone = cores(lambda: time.sleep(2))
+        report, waiting = cores(lambda: nt.destroy_process_group(timeout=15, grace=3))
+        rank.note(**{"cores, stuck work alone": alone, "cores, with the teardown": waiting})
+        assert report.released and report.seconds > 2, report
+
+    job = gpu_ranks(main).wait(ranks=[0])
+    assert job[0].code == 0, job
+
+
+@both_modes
+def test_waking_the_proxy_threads(gpu_ranks, blocking):
+    def main(blocking):
+        me = rank.raw()
+        for stuck in (False, True):
+            comms = [me.connect(name, blocking=blocking) for name in "ab"]
+            if stuck and rank.index == 0:
+                me.all_reduce(comms[0])
+            me.meet()
+            report = nt.teardown(comms, timeout=15, grace=2 if stuck else None, wake_proxies=True)
+            rank.note(**{f"seconds, stuck={stuck}": report.seconds})
+            assert report.released and all(map(me.is_idle, comms)), report
+            assert rank.index != 0 or report.clean == (not stuck), report
+
+    gpu_ranks(main, blocking=blocking).succeed()

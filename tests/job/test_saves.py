@@ -7,10 +7,11 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 
 import nccl_teardown as nt
 from support import rank
+
+shares_dcp = pytest.mark.xdist_group("dcp")
 
 
 def save(how, fault):
@@ -41,6 +42,8 @@ def save(how, fault):
 
 
 def is_whole(folder):
+    import torch.distributed.checkpoint as dcp
+
     state = {"shard0": torch.zeros(4), "shard1": torch.zeros(4)}
     if not (folder / "checkpoint" / ".metadata").exists():
         return False
@@ -54,23 +57,27 @@ def savers(launcher_with):
     return launcher_with("torch", "torch.distributed.checkpoint")
 
 
+@shares_dcp
 def test_stock_torch_loses_an_async_save_and_exits_0(savers):
     assert not is_whole(savers(save, how="stock", fault=None).succeed().folder)
 
 
 @pytest.mark.parametrize("how", ["guard", "runner", "install", "track"])
 @pytest.mark.parametrize("fault", [None, "disk"])
+@shares_dcp
 def test_an_async_save_is_whole_or_the_exit_is_not_0(savers, how, fault):
     job = savers(save, runner=[] if how == "runner" else None, how=how, fault=fault).wait()
     assert job.codes == ([1, 1] if fault else [0, 0]), job
     assert is_whole(job.folder) == (fault is None)
 
 
+@shares_dcp
 def test_an_async_save_finishes_although_a_rank_then_fails(savers):
     job = savers(save, runner=[], how="runner", fault="raise").wait()
     assert job.codes == [1, 1] and is_whole(job.folder), job
 
 
+@shares_dcp
 def test_a_failed_save_that_the_program_has_seen_is_its_own_affair(savers):
     def main():
         from torch.distributed.checkpoint import async_save

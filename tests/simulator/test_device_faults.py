@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import nccl_teardown as nt
 from support import rank
+from support.launcher import QUIET_WATCHDOG
 
 
 def test_a_sticky_error_ends_the_devices_work_and_stays(ranks):
@@ -81,7 +82,7 @@ def test_a_teardown_returns_after_a_sticky_error(ranks):
         report = nt.destroy_process_group(timeout=5)
         rank.note(clean=report.clean, left=dist.is_initialized())
 
-    job = ranks(main, size=1, env={"TORCH_NCCL_RETHROW_CUDA_ERRORS": "0"}).wait()
+    job = ranks(main, size=1, env=QUIET_WATCHDOG).wait()
     assert job[0].notes == {"clean": False, "left": False}, job
 
 

@@ -11,9 +11,11 @@ import torch.distributed as dist
 
 import nccl_teardown as nt
 from support import rank
-from support.launcher import SEPARATE_HOSTS, run
+from support.launcher import QUIET_WATCHDOG, SEPARATE_HOSTS, run
 
-placements = pytest.mark.parametrize("env", [{}, SEPARATE_HOSTS], ids=["one-host", "hosts"])
+placements = pytest.mark.parametrize(
+    "env", [{}, SEPARATE_HOSTS | QUIET_WATCHDOG], ids=["one-host", "hosts"]
+)
 
 
 @pytest.mark.parametrize("per_host", ["3", "2", "1"])
@@ -35,6 +37,7 @@ def test_small_operations_move_their_values(ranks, per_host):
             assert after(dist.reduce, cuda(me + 1), 2) == [6 if me == 2 else me + 1]
             assert after(dist.all_gather_into_tensor, cuda(9, 9, 9), cuda(me)) == [0, 1, 2]
             assert after(dist.reduce_scatter_tensor, cuda(9), cuda(1, 2, me)) == [[3, 6, 3][me]]
+        assert after(dist.all_reduce, torch.ones(2, device="cuda")) == [3, 3]
         shares = cuda(*(10 * me + peer for peer in range(3)))
         assert after(dist.all_to_all_single, cuda(9, 9, 9), shares) == [me, 10 + me, 20 + me]
         parts = [cuda(7), cuda(8), cuda(9)]
@@ -122,9 +125,23 @@ def test_a_peer_that_dies_on_another_host_gives_a_network_error(ranks, operation
 
     if torch.cuda.nccl.version()[:2] < (2, 28):
         pytest.skip("NCCL 2.26 and 2.27 do not report a closed socket")
-    variables = SEPARATE_HOSTS | {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
-    job = ranks(main, env=variables, operation=operation).wait()
+    job = ranks(main, env=SEPARATE_HOSTS | QUIET_WATCHDOG, operation=operation).wait()
     assert job.codes == [0, -9], job
+
+
+@pytest.mark.xfail(raises=AssertionError, reason="torch's watchdog acts on a network error first")
+def test_a_network_error_ends_the_job_through_its_saves_in_torchruns_watchdog_mode(ranks):
+    def main():
+        rank.init("nccl")
+        nt.before_teardown(lambda: rank.note(saved=True), when="always")
+        if rank.index == 1:
+            time.sleep(0.5)
+            os.kill(os.getpid(), signal.SIGKILL)
+        rank.block()
+
+    job = ranks(main, runner=[], env=SEPARATE_HOSTS | {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"})
+    job.wait(ranks=[1]).until(lambda: job[0].code is not None, 6)
+    assert (job[0].code, set(job[0].notes)) == (1, {"blocked", "saved"})
 
 
 def test_the_option_places_ranks_by_their_rank_or_else_by_their_device():

@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 import nccl_teardown as nt
 from support import rank
-from support.launcher import NCCL_LOG, ROOT, SEPARATE_HOSTS
+from support.launcher import NCCL_LOG, QUIET_WATCHDOG, ROOT, SEPARATE_HOSTS
 
 pytestmark = pytest.mark.xdist_group("training")
 
@@ -17,7 +17,7 @@ def ranks(launcher_with):
 
 
 @pytest.mark.parametrize("stuck", [False, True], ids=["healthy", "stuck"])
-@pytest.mark.parametrize("env", [{}, SEPARATE_HOSTS], ids=["one-host", "hosts"])
+@pytest.mark.parametrize("env", [{}, SEPARATE_HOSTS | QUIET_WATCHDOG], ids=["one-host", "hosts"])
 def test_a_pipeline_parallel_job(ranks, env, stuck):
     script, arguments = ROOT / "examples" / "pipeline.py", ["--stuck"] * stuck
     for process in ranks(script, size=3, env=env | NCCL_LOG, args=arguments).succeed(120):
@@ -41,7 +41,9 @@ def test_data_parallel_training(ranks, wrapper):
             nn.Flatten(),
             nn.Linear(64, 8),
         ).cuda()
-        model = nn.parallel.DistributedDataParallel(model) if wrapper == "ddp" else fully_shard(model)
+        model = (
+            nn.parallel.DistributedDataParallel(model) if wrapper == "ddp" else fully_shard(model)
+        )
         optimizer = torch.optim.AdamW(model.parameters())
         for step in range(3):
             images, labels = torch.randn(2, 3, 4, 4).cuda(), torch.tensor([0, 1]).cuda()

@@ -32,6 +32,13 @@ NCCL_LOG = {
     "NCCL_DEBUG_FILE": "{rank}.nccl",
 }
 SEPARATE_HOSTS = {simulate.RANKS_PER_HOST: "1"}
+# Between hosts, a rank's abort or death is a network error for its peer. torch's watchdog would
+# then end that process, or hold its teardown for up to a minute.
+QUIET_WATCHDOG = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "50",
+}
 
 
 def child_environment(*, simulated=True, nccl=None):

@@ -91,6 +91,18 @@ def stall(group=None, backend="nccl"):
     return dist.all_reduce(tensor(backend), group=group, async_op=True)
 
 
+def pass_along(group=None):
+    """One finished step of a pipeline: each rank exchanges a tensor with both its neighbours."""
+    import torch
+    import torch.distributed as dist
+
+    neighbours = [peer for peer in (index - 1, index + 1) if 0 <= peer < size]
+    kinds = (dist.isend, dist.irecv)
+    dist.batch_isend_irecv([dist.P2POp(k, tensor(), n, group) for n in neighbours for k in kinds])
+    torch.cuda.synchronize()
+    meet()
+
+
 def block():
     """Blocks the calling thread in native code, on a collective that no peer joins."""
     import torch

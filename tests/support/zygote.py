@@ -9,6 +9,7 @@ import json
 import os
 import runpy
 import select
+import signal
 import sys
 
 
@@ -20,14 +21,20 @@ def serve():
     """Returns, with its request, only in a child."""
     requests = os.fdopen(os.dup(0), "rb", buffering=0)
     children = set()
+
+    def leave(*_):
+        for pid in children:
+            os.kill(pid, signal.SIGKILL)
+        os._exit(0)
+
+    signal.signal(signal.SIGTERM, leave)
     while True:
         if select.select([requests], [], [], 0.01)[0]:
             line = requests.readline()
             if not line:
-                for pid in children:
-                    os.kill(pid, 9)
-                os._exit(0)
+                leave()
             if (pid := os.fork()) == 0:
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
                 requests.close()
                 return json.loads(line)
             children.add(pid)

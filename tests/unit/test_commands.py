@@ -18,7 +18,7 @@ def test_the_demo_shows_each_outcome_and_says_that_it_is_simulated():
     assert result.returncode == 0 and "simulated" in result.stdout, result.stderr
     outcomes = re.findall(r": (\w+) in \d+\.\d+ s", result.stdout)
     assert outcomes[:6] == ["destroyed"] * 2 + ["aborted"] * 2 + ["destroyed"] * 2
-    assert outcomes[-1] == "aborted"
+    assert outcomes[-2:] == ["aborted"] * 2 and "A stuck pipeline" in result.stdout
 
 
 def test_doctor_names_the_library_and_the_settings():

@@ -6,9 +6,10 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
+
 import nccl_teardown as nt
 from nccl_teardown._cli import run as run_command
-from nccl_teardown.integrations import lightning, megatron, megatron_bridge
 from support.launcher import run
 
 HERE = Path(__file__).parent
@@ -33,6 +34,8 @@ def described(name, value):
 
 
 def surface():
+    from nccl_teardown.integrations import lightning, megatron, megatron_bridge
+
     for module in (nt, megatron, megatron_bridge, lightning):
         for name in module.__all__:
             yield from described(f"{module.__name__}.{name}", getattr(module, name))
@@ -40,6 +43,8 @@ def surface():
     yield from (f"run {name} = {option[1]!r}" for name, option in run_command.OPTIONS.items())
 
 
+@pytest.mark.framework("lightning.pytorch", "pytorch_lightning")
+@pytest.mark.xdist_group("lightning")
 def test_the_public_names_and_signatures_are_pinned():
     assert list(surface()) == (HERE / "public_api.txt").read_text().splitlines()
 

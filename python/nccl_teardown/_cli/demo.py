@@ -1,4 +1,4 @@
-"""nccl-teardown demo: two ranks tear down healthy and stuck communicators and groups."""
+"""nccl-teardown demo: two ranks tear down communicators, groups and a pipeline, some stuck."""
 
 from __future__ import annotations
 
@@ -62,6 +62,28 @@ def _process_groups(rank: Rank, *, stuck: bool) -> bool:
     return _show(rank, "A stuck torch process group (grace 1 s)", report, Outcome.ABORTED)
 
 
+def _pipeline(rank: Rank) -> bool:
+    """Rank 0 is the first stage: it sends activations on, and waits for their gradients."""
+    import torch
+    import torch.distributed as dist
+
+    dist.init_process_group("nccl")
+    tensor = torch.empty(8, device="cuda")
+    for is_last_step in (False, True):
+        if rank.rank == 0:
+            dist.send(tensor, 1)
+            dist.irecv(tensor, 1)
+        else:
+            dist.recv(tensor, 0)
+            if not is_last_step:
+                dist.send(tensor, 0)
+            torch.cuda.synchronize()
+    rank.meet()
+    report = destroy_process_group(timeout=10, grace=1)
+    title = "A stuck pipeline: the second stage never sends its gradients back (grace 1 s)"
+    return _show(rank, title, report, Outcome.ABORTED)
+
+
 def _rank_main(folder: str) -> int:
     logger.setLevel(logging.CRITICAL)  # The results say it all.
     rank = Rank(int(os.environ["RANK"]), 2, Path(folder))
@@ -70,6 +92,7 @@ def _rank_main(folder: str) -> int:
 
     if dist.is_nccl_available():
         outcomes += [_process_groups(rank, stuck=False), _process_groups(rank, stuck=True)]
+        outcomes.append(_pipeline(rank))
     elif rank.rank == 0:
         print("\nNo process groups: this build of torch has no NCCL backend.")
     return 0 if all(outcomes) else 1
@@ -93,7 +116,7 @@ def main(arguments: list[str]) -> int:
 
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-W", "ignore", "-m", __name__, folder]
-        with launch.ranks(command, 2, variables) as ranks:
+        with launch.ranks(command, 2, {"TORCH_CPP_LOG_LEVEL": "ERROR"} | variables) as ranks:
             codes = [None, None]
 
             def ended() -> bool:

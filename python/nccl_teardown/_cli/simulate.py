@@ -58,7 +58,7 @@ def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="nccl-teardown simulate",
         description="Experimental. Runs a command with eight simulated devices under the real "
-        "NCCL. Its operations wait for their peers; other kernels compute nothing.",
+        "NCCL. Its operations wait for their peers; other kernels do next to nothing.",
     )
     parser.add_argument("--nccl", metavar="PATH", help="the libnccl.so.2 (default: torch's)")
     parser.add_argument(
@@ -77,7 +77,7 @@ def main(arguments: list[str]) -> int:
         if options.ranks_per_host is not None:
             variables.pop("NCCL_HOSTID", None)
             variables[RANKS_PER_HOST] = str(options.ranks_per_host)
-        banner = "nccl-teardown: running on a simulated device, whose kernels compute nothing"
+        banner = "nccl-teardown: running on a simulated device, which does next to no arithmetic"
         print(banner, file=sys.stderr, flush=True)
         os.execvpe(command[0], command, variables)
     except RuntimeError as error:

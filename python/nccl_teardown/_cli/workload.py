@@ -47,8 +47,8 @@ class Rank:
             raise TimeoutError(f"a peer of rank {self.rank} did not arrive")
         return files[0].read_bytes()
 
-    def connect(self, name: str, *, blocking: bool = False, finish: bool = True) -> Communicator:
-        """A communicator of all ranks that has started one collective, or finished it."""
+    def connect(self, name: str, *, blocking: bool = False) -> Communicator:
+        """A communicator of all ranks that has finished one collective."""
         identity = self.meet(unique_id() if self.rank == 0 else b"")
         comm = Communicator.create(
             identity, self.rank, self.size, device=self.device, blocking=blocking, name=name
@@ -57,7 +57,7 @@ class Rank:
         stream = self.streams[comm] = c_void_p()
         self._driver("cuStreamCreate", byref(stream), _NON_BLOCKING_STREAM)
         self.all_reduce(comm)
-        if finish and not poll(lambda: self.is_idle(comm), Deadline.after(_LIMIT)):
+        if not poll(lambda: self.is_idle(comm), Deadline.after(_LIMIT)):
             raise TimeoutError(f"the first collective on {name} did not finish")
         return comm
 
