@@ -43,7 +43,7 @@ class Run:
 
     def __init__(self, options: argparse.Namespace, folder: Path) -> None:
         self._options, self._folder = options, folder
-        self._end = time.monotonic() + options.budget
+        self._end: float = time.monotonic() + options.budget
         self._python = [sys.executable]
         path = filter(None, [str(folder / "site"), os.environ.get("PYTHONPATH")])
         self._variables = os.environ | {

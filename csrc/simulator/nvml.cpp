@@ -21,6 +21,9 @@ SUCCEEDS(nvmlDeviceGetCount_v2(unsigned* count), *count = kDevices)
 SUCCEEDS(nvmlDeviceGetHandleByIndex(unsigned index, uintptr_t* handle), *handle = index + 1)
 SUCCEEDS(nvmlDeviceGetHandleByPciBusId(const char* bus, uintptr_t* handle),
          *handle = deviceAtBus(bus) + 1)
+SUCCEEDS(nvmlDeviceGetHandleByPciBusId_v2(const char* bus, uintptr_t* handle),
+         *handle = deviceAtBus(bus) + 1)
+SUCCEEDS(nvmlSystemGetCudaDriverVersion_v2(int* version), *version = kCudaVersion)
 SUCCEEDS(nvmlDeviceGetIndex(uintptr_t handle, unsigned* index), *index = handle - 1)
 SUCCEEDS(nvmlDeviceGetCudaComputeCapability(uintptr_t, int* major, int* minor), *major = 8,
          *minor = 0)
@@ -32,6 +35,9 @@ extern "C" {
 const char* nvmlErrorString() { return "not modelled"; }
 int nvmlDeviceGetNvLinkState() { return kNvmlNotSupported; }
 int nvmlDeviceGetNvLinkCapability() { return kNvmlNotSupported; }
+int nvmlDeviceGetNvLinkRemoteDeviceType() { return kNvmlNotSupported; }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2() { return kNvmlNotSupported; }
+int nvmlDeviceGetComputeRunningProcesses() { return kNvmlNotSupported; }
 int nvmlDeviceGetFieldValues() { return kNvmlNotSupported; }
 int nvmlDeviceGetPciInfo_v3() { return kNvmlNotSupported; }
 int nvmlDeviceGetPciInfoExt() { return kNvmlNotSupported; }
