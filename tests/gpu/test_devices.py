@@ -240,11 +240,12 @@ def test_a_registered_pool_destroyed_and_aborted(gpu_ranks):
             dist.all_reduce(tensor)
             torch.cuda.synchronize()
             rank.meet()
-            del world, backend  # torch crashes if the pool dies before the backend that it is in.
             report = nt.destroy_process_group(timeout=15, mode=mode)
             rank.note(**{f"{mode} seconds": report.seconds, "NCCL's allocator": bool(allocators)})
             assert report.clean, report
-            del tensor, pool
+            # The classic backend crashes if a pool that is still registered dies after its group,
+            # also when that was destroyed by torch itself.
+            nt._core.leak((tensor, pool))
 
     gpu_ranks(main).succeed()
 
