@@ -55,6 +55,10 @@ HOST_ENTRY(cuCtxGetCurrent(intptr_t* context), *context = currentDevice() + 1)
 HOST_ENTRY(cuCtxSetCurrent(intptr_t context), if (context) return selectDevice(int(context) - 1))
 HOST_ENTRY(cuCtxGetDevice(int* device), *device = currentDevice())
 
+// torch listens to the driver's log to add to its error messages. This driver logs nothing.
+HOST_ENTRY(cuLogsRegisterCallback(), )
+HOST_ENTRY(cuLogsUnregisterCallback(), )
+
 HOST_ENTRY(cuMemGetAllocationGranularity(size_t* bytes), *bytes = 2 << 20)
 
 DEVICE_ENTRY(cuCtxSynchronize(), if (Error error = synchronizeDevice()) return error)

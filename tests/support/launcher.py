@@ -37,6 +37,7 @@ SEPARATE_HOSTS = {simulate.RANKS_PER_HOST: "1"}
 QUIET_WATCHDOG = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",  # A dump that is still running at exit aborts the process.
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "50",
 }
 
