@@ -13,8 +13,8 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import nccl_teardown as nt
+from nccl_teardown._base.clock import Clock
 from nccl_teardown._cli.workload import Rank
-from nccl_teardown._policy import Deadline
 
 from . import contenders, processes
 from .cases import OURS, Case
@@ -31,7 +31,7 @@ def _rank_main(rank: Rank, pipe: Connection, case: Case) -> None:
     pipe.send("ready")
     if case.scenario == "dead-peer" and rank.rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)
-    time.sleep(Deadline(processes.receive(pipe)).remaining())
+    time.sleep(Clock().at(processes.receive(pipe)).remaining())
     began = time.perf_counter()
     outcome = timed()
     seconds = time.perf_counter() - began
@@ -50,7 +50,7 @@ def _trial(case: Case, number: int) -> dict[str, Any] | None:
         start = time.monotonic() + 0.1 + POLL * (number * _GOLDEN % 1)
         for pipe in living:
             pipe.send(start)
-        cut_off = Deadline(start + case.cut_off)
+        cut_off = Clock().at(start + case.cut_off)
         try:
             figures = [processes.receive(pipe, cut_off.remaining()) for pipe in living]
         except TimeoutError:
@@ -63,7 +63,7 @@ def measure(case: Case, repeats: int, allowance: float) -> dict[str, Any]:
     """Stops at the first hang or error, and after three trials once `allowance` is used up."""
     row: dict[str, Any] = dataclasses.asdict(case) | {"status": "ok", "cut_off": case.cut_off}
     trials: list[dict[str, Any]] = []
-    enough = Deadline.after(allowance)
+    enough = Clock().after(allowance)
     while len(trials) < repeats and not (len(trials) >= 3 and enough.passed()):
         try:
             trial = _trial(case, len(trials))

@@ -9,11 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any
 
-from nccl_teardown._groups.agreement import Agreement
-from nccl_teardown._groups.messages import Action
-from nccl_teardown._groups.session import Session
-from nccl_teardown._groups.store_client import StoreClient
-from nccl_teardown._policy import Deadline
+from nccl_teardown._base.stop import StopSignal
+from nccl_teardown._torch.stores import WorldStore
+from nccl_teardown._world.agreement import Agreement
+from nccl_teardown._world.context import Context
+from nccl_teardown._world.handover import Handover
+from nccl_teardown._world.messages import Action
+from nccl_teardown._world.peers import Peers
 
 from . import processes
 
@@ -40,14 +42,17 @@ class _Counted:
         return call
 
 
-class _Client(StoreClient):
+class _CountedStore(WorldStore):
     def __init__(self, shared: Any) -> None:
         super().__init__(shared)
         self.calls: list[str] = []
-        self.shared = _Counted(shared, self.calls)
+        self._shared = _Counted(shared, self.calls)
 
     def is_hosted_here(self) -> bool:
         return False
+
+    def server_started_by_torch(self) -> None:
+        return None
 
 
 def _allow_many_files() -> None:
@@ -70,39 +75,37 @@ def _agree(port: int, size: int) -> tuple[float, list[Counter[str]]]:
     import torch.distributed as dist
 
     shared = dist.PrefixStore("0/", dist.TCPStore("127.0.0.1", port))
-    clients = [_Client(shared) for _ in range(size)]
+    stores, context = [_CountedStore(shared) for _ in range(size)], Context()
+    handover, stop = Handover(context), StopSignal(context.hurry)
+    ranks = [Peers(context, handover, stores[rank], stop, rank, size) for rank in range(size)]
     groups = {str(number): size for number in range(GROUPS)}
-    deadline = Deadline.after(processes.SETUP_LIMIT)
+    deadline = context.clock.after(processes.SETUP_LIMIT)
 
-    def arrive(rank: int) -> Agreement:
-        agreement = Agreement(
-            Session(clients[rank], rank, size),
-            groups,
-            whole_world=True,
-            interruption=lambda: None,
-            stock_peer_waits=lambda: False,
-        )
-        agreement._arrival.wait(deadline)  # The pool bounds how many connect at once.
+    def arrive(rank: Peers) -> Agreement:
+        agreement = rank.agree(groups, stop, whole_world=True)
+        deadline.wait(agreement._arrival.ended)  # The pool bounds how many connect at once.
         return agreement
 
-    def vote(agreement: Agreement) -> tuple[Agreement, Any]:
-        agreement.gather(deadline, deadline.remaining())
-        return agreement, agreement.cast({}, deadline)
+    def vote(agreement: Agreement) -> Agreement:
+        agreement.wait_for_late_ranks(deadline, None)
+        agreement.cast({}, deadline)
+        return agreement
 
     began = time.perf_counter()
     with ThreadPoolExecutor(16) as pool:
-        voters = list(pool.map(vote, list(pool.map(arrive, range(size)))))
-    for agreement, listener in voters:
-        if not (listener and listener.wait(deadline) and listener.value):
-            raise RuntimeError(f"{size} ranks did not agree: {agreement._broken()}")
-        if {verdict.action for verdict in listener.value.values()} != {Action.DESTROY}:
-            raise RuntimeError(f"{size} healthy ranks agreed on {listener.value}")
+        voters = list(pool.map(vote, list(pool.map(arrive, ranks))))
+    for agreement in voters:
+        agreement.stop.wait(deadline, agreement.verdicts)
+        if (verdicts := agreement.verdicts.value) is None:
+            raise RuntimeError(f"{size} ranks did not agree: {agreement.stop.cause}")
+        if {verdict.action for verdict in verdicts.values()} != {Action.DESTROY}:
+            raise RuntimeError(f"{size} healthy ranks agreed on {verdicts}")
     seconds = time.perf_counter() - began
-    for agreement, _ in voters:
-        agreement.leave(deadline).wait(deadline)
-    for client in clients:
-        client.close()
-    return seconds, [Counter(client.calls) for client in clients]
+    for rank, agreement in zip(ranks, voters, strict=True):
+        deadline.wait(rank.leave_world(agreement, deadline))
+        deadline.wait(rank.close())
+    handover.disable()
+    return seconds, [Counter(store.calls) for store in stores]
 
 
 def measure(size: int) -> dict[str, Any]:

@@ -107,7 +107,9 @@ PYBIND11_MODULE(_core, module) {
   bindCommunicator(module);
   module.def("simulated", &simulated);
   module.def("listening_ports", [] { return withoutGil(listeningPorts); });
-  module.def("spawn", [](const py::object& callable) { spawnPythonThread(callable.ptr()); });
+  module.def("spawn", [](const std::string& name, const py::object& callable) {
+    spawnPythonThread(name, callable.ptr());
+  });
   module.def("park_threads_at_exit", &parkPythonThreadsAtExit);
   module.def("leak", [](const py::object& object) { object.inc_ref(); });
   module.def("arm_exit_timer", &armExitTimer);

@@ -10,6 +10,8 @@
 namespace teardown {
 namespace {
 
+constexpr size_t kLongestName = 15;  // Linux refuses a longer one.
+
 thread_local bool ours = false;
 std::terminate_handler previousHandler = nullptr;
 
@@ -21,9 +23,9 @@ std::terminate_handler previousHandler = nullptr;
   std::abort();
 }
 
-void run(PyObject* callable) {
+void run(const std::string& name, PyObject* callable) {
   ours = true;
-  pthread_setname_np(pthread_self(), "nccl-teardown");
+  pthread_setname_np(pthread_self(), name.substr(0, kLongestName).c_str());
   if (!Py_IsInitialized()) return;
   PyGILState_STATE state = PyGILState_Ensure();
   PyObject* result = PyObject_CallNoArgs(callable);
@@ -35,8 +37,8 @@ void run(PyObject* callable) {
 
 }  // namespace
 
-void spawnPythonThread(PyObject* callable) {
-  std::thread(run, callable).detach();
+void spawnPythonThread(const std::string& name, PyObject* callable) {
+  std::thread(run, name, callable).detach();
   Py_INCREF(callable);  // In time, since the thread cannot go on without the GIL.
 }
 

@@ -3,13 +3,15 @@
 
 #include <Python.h>
 
+#include <string>
+
 namespace teardown {
 
-// Calls `callable()` on a new thread. The caller holds the GIL.
+// Calls `callable()` on a new thread, which tools show as `name`. The caller holds the GIL.
 //
 // Unlike threading.Thread it starts during atexit on every Python version, and it is harmless if
 // it comes back from torch while the interpreter is finalizing. Throws std::system_error.
-void spawnPythonThread(PyObject* callable);
+void spawnPythonThread(const std::string& name, PyObject* callable);
 
 // Call when the interpreter begins to exit, to put the second of those guarantees in force.
 void parkPythonThreadsAtExit();

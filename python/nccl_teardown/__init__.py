@@ -7,10 +7,9 @@ from ._communicators.communicator import Communicator, Phase, Status, async_erro
 from ._communicators.teardown import PendingTeardown, start_teardown, teardown
 from ._errors import NcclError, NcclResult, PeerFailedError, TeardownError
 from ._job.attachment import install, uninstall
+from ._job.ending import destroy_process_group
 from ._job.guard import guard
-from ._job.hooks import before_teardown
-from ._job.tracking import track
-from ._job.world import destroy_process_group
+from ._job.saves import before_teardown, track
 from ._report import HookResult, Outcome, Reason, Report, Result
 
 __version__ = "0.1.0"

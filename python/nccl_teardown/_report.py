@@ -8,12 +8,14 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from . import _core
-from ._errors import NcclResult, TeardownError
+from ._errors import NcclResult, TeardownError, describe
 
 SCHEMA_VERSION = 1
+
+HookStatus = Literal["finished", "failed", "overran", "skipped"]
 
 logger = logging.getLogger("nccl_teardown")
 
@@ -85,7 +87,7 @@ class HookResult:
     """What happened to one `before_teardown` hook or tracked future."""
 
     name: str
-    status: Literal["finished", "failed", "overran", "skipped"]
+    status: HookStatus
     seconds: float
     detail: str = ""
 
@@ -153,20 +155,21 @@ class Report:
     def from_dict(cls, data: Mapping[str, Any]) -> Report:
         """Reads what `to_dict` wrote. Raises ValueError for anything else."""
         try:
-            if data["schema_version"] != SCHEMA_VERSION:
-                raise ValueError(f"unknown report schema_version {data['schema_version']!r}")
+            if _typed(data["schema_version"], int) != SCHEMA_VERSION:
+                raise ValueError(f"unknown schema_version {data['schema_version']!r}")
+            phases = _typed(data["phases"], dict)
             return cls(
-                results=[_result_from_dict(result) for result in data["results"]],
-                hooks=[HookResult(**hook) for hook in data["hooks"]],
-                seconds=data["seconds"],
-                phases=dict(data["phases"]),
-                notes=list(data["notes"]),
-                rank=data["rank"],
-                simulated=data["simulated"],
-                earlier_leaks=data["earlier_leaks"],
+                results=[_result_from_dict(result) for result in _typed(data["results"], list)],
+                hooks=[_hook_from_dict(hook) for hook in _typed(data["hooks"], list)],
+                seconds=_typed(data["seconds"], int, float),
+                phases={_typed(name, str): _typed(s, int, float) for name, s in phases.items()},
+                notes=[_typed(note, str) for note in _typed(data["notes"], list)],
+                rank=_typed(data["rank"], int, type(None)),
+                simulated=_typed(data["simulated"], bool),
+                earlier_leaks=_typed(data["earlier_leaks"], int),
             )
-        except (KeyError, TypeError) as error:
-            raise ValueError(f"not a teardown report: {error!r}") from error
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"not a teardown report: {describe(error)}") from error
 
     def __str__(self) -> str:
         counts = Counter(result.outcome for result in self.results)
@@ -213,9 +216,27 @@ def _result_to_dict(result: Result) -> dict[str, Any]:
     return vars(result) | plain
 
 
+def _typed(value: Any, *types: type) -> Any:
+    if not isinstance(value, types) or (isinstance(value, bool) and bool not in types):
+        raise TypeError(f"expected {types[0].__name__}, not {value!r}")
+    return value
+
+
 def _result_from_dict(data: dict[str, Any]) -> Result:
-    code = None if data["nccl_error"] is None else NcclResult(data["nccl_error"])
-    outcome, reason = Outcome(data["outcome"]), Reason(data["reason"])
+    code = _typed(data["nccl_error"], int, type(None))
     return Result(
-        data["name"], data["requested"], outcome, reason, data["seconds"], data["detail"], code
+        _typed(data["name"], str),
+        _typed(data["requested"], str),
+        Outcome(data["outcome"]),
+        Reason(data["reason"]),
+        _typed(data["seconds"], int, float),
+        _typed(data["detail"], str),
+        None if code is None else NcclResult(code),
     )
+
+
+def _hook_from_dict(data: dict[str, Any]) -> HookResult:
+    if data["status"] not in get_args(HookStatus):
+        raise ValueError(f"unknown hook status {data['status']!r}")
+    name, detail = _typed(data["name"], str), _typed(data["detail"], str)
+    return HookResult(name, data["status"], _typed(data["seconds"], int, float), detail)

@@ -50,8 +50,8 @@ def plan_for(seed):
 def main(fault, phase, world, victim, stuck, backend, delay, wake, pipeline, per_host):
     import concurrent.futures
 
-    from nccl_teardown._groups import running
-    from nccl_teardown._groups.teardown import GroupTeardown
+    from nccl_teardown._world.teardown import GroupTeardown
+    from nccl_teardown._world.world import World
 
     address = ("127.0.0.1", int(os.environ["MASTER_PORT"]))
     if rank.index == world:  # Stands for torchrun's agent.
@@ -76,7 +76,7 @@ def main(fault, phase, world, victim, stuck, backend, delay, wake, pipeline, per
         strike(name)
         return original(self, name)
 
-    def timed(*arguments, original=running.tear_down):
+    def timed(*arguments, original=World.tear_down):
         began = time.monotonic()
         try:
             return original(*arguments)
@@ -93,7 +93,7 @@ def main(fault, phase, world, victim, stuck, backend, delay, wake, pipeline, per
         raise RuntimeError("injected")
 
     calls, saving = [], concurrent.futures.Future()
-    GroupTeardown._phase, running.tear_down = entering, timed
+    GroupTeardown._phase, World.tear_down = entering, timed
     signal.signal(signal.SIGUSR1, fail)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     rank.size = world

@@ -79,7 +79,7 @@ def test_a_lost_store_means_abort_within_the_deadline(ranks, fault):
     assert job.codes[:2] == [0, 0], job
 
 
-@pytest.mark.parametrize("key", ["generation", "0/world/verdict", "0/world/votes"])
+@pytest.mark.parametrize("key", ["epoch", "0/world/verdict", "0/world/votes"])
 def test_a_malformed_value_is_survived_and_never_unpickled(ranks, key):
     def main(key):
         import pickle
@@ -91,7 +91,9 @@ def test_a_malformed_value_is_survived_and_never_unpickled(ranks, key):
         (world,) = rank.init(
             "gloo", init_method=f"file://{os.getcwd()}/store", rank=rank.index, world_size=2
         )
-        dist.distributed_c10d._get_default_store().set(f"nccl_teardown/{key}", pickle.dumps(Bomb()))
+        store = dist.distributed_c10d._get_default_store()
+        store.compare_set("nccl_teardown/epoch", "", "0")
+        store.set(f"nccl_teardown/{key}", pickle.dumps(Bomb()))
         rank.meet()
         assert rank.outcomes(nt.destroy_process_group(world, grace=3)) == [
             ("aborted", "store_lost")
@@ -260,7 +262,7 @@ def test_a_group_is_not_aborted_for_its_namesake(ranks):
 )
 def test_an_error_inside_the_teardown_leaves_nothing_behind_and_a_true_report(ranks, step, outcome):
     def main(step, outcome):
-        from nccl_teardown._groups.teardown import GroupTeardown
+        from nccl_teardown._world.teardown import GroupTeardown
 
         rank.init("nccl")
         if rank.index == 1:
@@ -275,7 +277,8 @@ def test_an_error_inside_the_teardown_leaves_nothing_behind_and_a_true_report(ra
 @pytest.mark.parametrize("source", ["caller", "teardown"])
 def test_the_first_error_is_posted_before_the_abort_that_fails_a_peer(ranks, source):
     def main(source):
-        from nccl_teardown._groups import ballot, teardown
+        from nccl_teardown._base import timing
+        from nccl_teardown._world import ballot, teardown
 
         rank.init("gloo")
         if rank.index == 0:
@@ -283,7 +286,7 @@ def test_the_first_error_is_posted_before_the_abort_that_fails_a_peer(ranks, sou
         elif rank.index == 1:
             decide = ballot.Ballot.decide
             ballot.Ballot.decide = lambda *arguments: time.sleep(1) or decide(*arguments)
-            teardown._STORE_PATIENCE = 3  # The slow request stays within it on a busy host.
+            timing.STORE_PATIENCE = 3  # The slow request stays within it on a busy host.
             if source == "teardown":
                 teardown.GroupTeardown._agree = lambda *_: 1 / 0
             nt.destroy_process_group(error=ZeroDivisionError() if source == "caller" else None)

@@ -381,19 +381,19 @@ def test_an_earlier_leak_means_that_the_process_cannot_restart(ranks):
 @pytest.mark.parametrize("mode", ["auto", "abort"])
 def test_helper_threads_call_into_torch_on_the_ranks_own_device(ranks, mode):
     def main(mode):
-        from nccl_teardown._groups import torch_internals
+        from nccl_teardown._torch.seam import Torch
 
         def spy_on(name):
             def spy(*arguments):
                 seen.add((name, torch.cuda.current_device()))
                 return original(*arguments)
 
-            original = getattr(torch_internals, name)
-            setattr(torch_internals, name, spy)
+            original = getattr(Torch, name)
+            setattr(Torch, name, staticmethod(spy))
 
         rank.init("nccl")
         seen = set()
-        spy_on("groups_with_pending_work")
+        spy_on("pending_work")
         spy_on("release_extras")
         if rank.index == 1:
             rank.stall()
@@ -402,7 +402,7 @@ def test_helper_threads_call_into_torch_on_the_ranks_own_device(ranks, mode):
         rank.meet()
 
     seen = ranks(main, mode=mode).succeed()[1].notes["seen"]
-    assert seen == [["groups_with_pending_work", 1], ["release_extras", 1]]
+    assert seen == [["pending_work", 1], ["release_extras", 1]]
 
 
 def test_an_unknown_backend_is_freed_on_the_ranks_own_device(ranks):

@@ -196,9 +196,9 @@ def test_a_torch_that_has_moved_its_savers_is_named(ranks):
     def main():
         import pytest
 
-        from nccl_teardown._groups import torch_internals
+        from nccl_teardown._torch import attachment
 
-        torch_internals._SAVERS["_moved"] = "Saver"
+        attachment._SAVERS["_moved"] = "Saver"
         nt.install()
         with pytest.raises(RuntimeError, match=r"no torch\.distributed\.checkpoint\._moved"):
             __import__("torch.distributed.checkpoint")

@@ -9,10 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nccl_teardown as nt
-from nccl_teardown import _policy
+from nccl_teardown._base import arguments
+from nccl_teardown._base.clock import Clock
 from nccl_teardown._cli import run
 from nccl_teardown._errors import MAX_TEXT, one_line
-from nccl_teardown._groups.messages import Action, Message
+from nccl_teardown._world.messages import Action, Message
 
 settings.register_profile(
     "busy machine", deadline=None, database=None, suppress_health_check=["too_slow"]
@@ -32,7 +33,7 @@ json_values = st.recursive(
 results = st.builds(
     nt.Result,
     st.text(),
-    st.sampled_from(_policy.MODES),
+    st.sampled_from(arguments.MODES),
     st.sampled_from(nt.Outcome),
     st.sampled_from(nt.Reason),
     durations,
@@ -54,23 +55,25 @@ reports = st.builds(
 
 @given(durations)
 def test_the_default_grace_leaves_half_or_five_seconds_for_the_abort(timeout):
-    budget = _policy.Budget.of(timeout)
+    budget = arguments.Budget.of(timeout)
     assert timeout - budget.grace == pytest.approx(min(timeout / 2, 5), abs=1e-6)
-    assert _policy.Budget.of(timedelta(seconds=timeout)).timeout == pytest.approx(timeout, abs=1e-6)
+    assert arguments.Budget.of(timedelta(seconds=timeout)).timeout == pytest.approx(
+        timeout, abs=1e-6
+    )
 
 
 @given(st.floats() | st.integers())
 def test_a_duration_is_refused_by_name_or_is_usable(value):
     if 0 <= value < math.inf:
-        assert 0 <= _policy.Deadline.after(_policy.seconds("timeout", value)).remaining() <= 1e8 + 1
+        assert 0 <= Clock().after(arguments.seconds("timeout", value)).remaining() <= 1e8 + 1
     else:
         with pytest.raises(ValueError, match="timeout"):
-            _policy.seconds("timeout", value)
+            arguments.seconds("timeout", value)
 
 
 @given(durations, durations)
 def test_a_part_of_a_deadline_never_outlasts_it_or_its_own_length(whole, part):
-    deadline = _policy.Deadline.after(whole)
+    deadline = Clock().after(whole)
     inner = deadline.within(part)
     assert inner <= deadline and inner.remaining() <= part + 1e-6
 
@@ -90,7 +93,7 @@ def test_a_part_of_a_deadline_never_outlasts_it_or_its_own_length(whole, part):
     ],
 )
 def test_the_choice_between_destroy_and_abort(mode, error, reason):
-    cause = _policy.cause_to_abort(mode, _policy.failure(error))
+    cause = arguments.cause_to_abort(mode, arguments.failure(error))
     assert (cause and cause.reason) == reason
 
 

@@ -9,11 +9,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from .._calls import poll
-from .._communicators import library as libraries
+from .._base import library as libraries
+from .._base.clock import Clock
 from .._communicators.teardown import teardown
-from .._job.world import destroy_process_group
-from .._policy import Deadline
+from .._job.ending import destroy_process_group
 from .._report import Outcome, Report, logger
 from . import launch
 from .workload import Rank
@@ -123,7 +122,7 @@ def main(arguments: list[str]) -> int:
                 codes[:] = [rank.poll() for rank in ranks]  # type: ignore[misc]
                 return any(codes) or None not in codes
 
-            poll(ended, Deadline.after(_LIMIT))
+            Clock().after(_LIMIT).poll(ended)
     if codes != [0, 0]:
         print(f"{parser.prog}: the ranks ended with {codes}; try `doctor`", file=sys.stderr)
         return 1

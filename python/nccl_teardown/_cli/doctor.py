@@ -9,9 +9,9 @@ import platform
 from typing import Any
 
 from .. import __version__, _core
-from .._communicators import library as libraries
+from .._base import library as libraries
 from .._errors import describe
-from .._groups import torch_internals as internals
+from .._torch import registries
 from .run import PREFIX
 
 SCHEMA_VERSION = 1
@@ -35,7 +35,7 @@ def _torch() -> dict[str, Any]:
         import torch
         import torch.distributed as dist
 
-        internals.check_support()
+        registries.check_support()
     except Exception as error:
         return {"error": describe(error)}
     backend = getattr(dist, "ProcessGroupNCCL", None)

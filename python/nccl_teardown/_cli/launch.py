@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from .. import _core
-from .._communicators import library as libraries
+from .._base import library as libraries
 from . import simulate
 
 

@@ -15,9 +15,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .. import _policy
+from .._base import arguments as checks
+from .._base.timing import EXIT_TIMEOUT
 from .._job import runner
-from .._job.lifetime import EXIT_TIMEOUT
 from .._job.options import Options
 
 PREFIX = "NCCL_TEARDOWN_"
@@ -30,21 +30,21 @@ def _seconds(name: str, text: str) -> float:
         number = float(text)
     except ValueError:
         raise ValueError(f"{name} must be a number of seconds, not {text!r}") from None
-    return _policy.seconds(name, number)
+    return checks.seconds(name, number)
 
 
 def _code(name: str, text: str) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 4):
         raise ValueError(f"{name} must be from 0 to 255, not {text!r}")
-    return _policy.integer(name, int(text), 0, 255)
+    return checks.integer(name, int(text), 0, 255)
 
 
 def _boolean(name: str, text: str) -> bool:
-    return _BOOLEANS[_policy.choice(name, text.lower(), list(_BOOLEANS))]
+    return _BOOLEANS[checks.choice(name, text.lower(), list(_BOOLEANS))]
 
 
 def _action(name: str, text: str) -> str:
-    return _policy.choice(name, text, ("exit", "report"))
+    return checks.choice(name, text, ("exit", "report"))
 
 
 def _folder(name: str, text: str) -> Path:

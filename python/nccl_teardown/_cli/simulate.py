@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from .. import _core
-from .._communicators import library as libraries
+from .._base import library as libraries
 
 _DEVICE = Path(_core.__file__).parent / "_simulated_device"
 _TOPOLOGY = Path(__file__).with_name("simulated_topology.xml")

@@ -7,11 +7,10 @@ import os
 from ctypes import byref, c_size_t, c_void_p
 from pathlib import Path
 
-from .._calls import poll
-from .._communicators import library as libraries
+from .._base import library as libraries
+from .._base.clock import Clock
 from .._communicators.communicator import Communicator, unique_id
 from .._errors import NcclError, NcclResult
-from .._policy import Deadline
 
 _LIMIT = 120.0
 _FLOAT32, _SUM, _NON_BLOCKING_STREAM, _NOT_READY = 7, 0, 1, 600
@@ -43,7 +42,7 @@ class Rank:
         partial = files[self.rank].with_suffix(".part")
         partial.write_bytes(data)
         os.replace(partial, files[self.rank])
-        if not poll(lambda: all(file.exists() for file in files), Deadline.after(_LIMIT)):
+        if not Clock().after(_LIMIT).poll(lambda: all(file.exists() for file in files)):
             raise TimeoutError(f"a peer of rank {self.rank} did not arrive")
         return files[0].read_bytes()
 
@@ -57,7 +56,7 @@ class Rank:
         stream = self.streams[comm] = c_void_p()
         self._driver("cuStreamCreate", byref(stream), _NON_BLOCKING_STREAM)
         self.all_reduce(comm)
-        if not poll(lambda: self.is_idle(comm), Deadline.after(_LIMIT)):
+        if not Clock().after(_LIMIT).poll(lambda: self.is_idle(comm)):
             raise TimeoutError(f"the first collective on {name} did not finish")
         return comm
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from .. import _core, _exit
+from .. import _core
+from .._base.stop import Cause
 from .._errors import NcclResult
-from .._policy import Cause
+from .._job import process
 from .._report import Outcome, Reason, Result
 
 
@@ -20,7 +21,7 @@ class Closing:
         self._name, self._mode, self._cause = name, mode, cause
         self._native = native
         self.wait = native.wait
-        _exit.watch()
+        process.current().watch_exit()
         if cause is None:
             native.request_destroy(grace)
         else:

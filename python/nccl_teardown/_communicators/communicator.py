@@ -6,12 +6,14 @@ import ctypes
 import warnings
 from typing import Any, NamedTuple
 
-from .. import _core, _policy
-from .._calls import poll, wait_for
+from .. import _core
+from .._base import arguments
+from .._base import library as libraries
+from .._base.arguments import Budget, Seconds
+from .._base.clock import Clock
+from .._base.stop import Cause
 from .._errors import NcclError, NcclResult
-from .._policy import Budget, Cause, Deadline, Seconds
 from .._report import Report, Result, TextEnum, log_escalations
-from . import library as libraries
 from . import owners
 from .closing import Closing
 
@@ -82,7 +84,7 @@ class Communicator:
         owner = owners.owner_of(handle)
         label = _name(name, f"{owner.handle:#x}")
         if device is not None:
-            device = _policy.integer("device", device, 0, _INT_MAX)
+            device = arguments.integer("device", device, 0, _INT_MAX)
         bound = libraries.loaded(owner.library if library is None else library)
         native = _core.Communicator.adopt(bound, owner.handle, device)
         try:
@@ -113,10 +115,10 @@ class Communicator:
         identity = bytes(unique_id)
         if len(identity) != UNIQUE_ID_BYTES:
             raise ValueError(f"unique_id must have {UNIQUE_ID_BYTES} bytes, not {len(identity)}")
-        size = _policy.integer("size", size, 1, _INT_MAX)
-        rank = _policy.integer("rank", rank, 0, size - 1)
-        device = _policy.integer("device", device, 0, _INT_MAX)
-        blocking = _policy.flag("blocking", blocking)
+        size = arguments.integer("size", size, 1, _INT_MAX)
+        rank = arguments.integer("rank", rank, 0, size - 1)
+        device = arguments.integer("device", device, 0, _INT_MAX)
+        blocking = arguments.flag("blocking", blocking)
         label = _name(name, f"rank {rank} of {size}")
         bound = libraries.load(library)
         native = _core.Communicator.create(bound, identity, rank, size, device, blocking)
@@ -127,7 +129,7 @@ class Communicator:
 
         Raises TimeoutError or NcclError. The communicator still needs its teardown after either.
         """
-        limit = _policy.seconds("timeout", timeout)
+        limit = arguments.seconds("timeout", timeout)
 
         def settled() -> bool:
             phase, error = self.status()
@@ -137,7 +139,7 @@ class Communicator:
                 raise NcclError(f"{self.name} is not usable", error)
             return phase is Phase.READY and error is NcclResult.SUCCESS
 
-        if not poll(settled, Deadline.after(limit)):
+        if not Clock().after(limit).poll(settled):
             raise TimeoutError(
                 f"{self.name} is not ready after {limit:g} s: has every rank joined?"
             )
@@ -167,13 +169,13 @@ class Communicator:
         return self._close("abort", Budget.of(timeout))
 
     def _begin(self, mode: str, error: BaseException | None, grace: float) -> Closing:
-        self._cause = self._cause or _policy.cause_to_abort(mode, error)
+        self._cause = self._cause or arguments.cause_to_abort(mode, error)
         return Closing(self._native, self.name, mode, self._cause, grace)
 
     def _close(self, mode: str, budget: Budget) -> Result:
-        deadline = Deadline.after(budget.timeout)
+        deadline = Clock().after(budget.timeout)
         closing = self._begin(mode, None, budget.grace)
-        wait_for(closing.wait, deadline)
+        deadline.wait_in_slices(closing.wait)
         result = closing.result()
         if not result.clean:
             log_escalations(Report([result]))

@@ -6,12 +6,12 @@ import threading
 import time
 from collections.abc import Iterable
 
-from .. import _policy
-from .._calls import wait_for
-from .._policy import Budget, Deadline, Modes, Seconds
+from .._base import arguments
+from .._base.arguments import Budget, Modes, Seconds
+from .._base.clock import Clock
+from .._base.library import proxy_waker
 from .._report import Report, log_escalations
 from .communicator import Communicator
-from .library import proxy_waker
 
 
 class PendingTeardown:
@@ -26,7 +26,7 @@ class PendingTeardown:
         wake_proxies: bool,
     ) -> None:
         self._start = time.monotonic()
-        self._deadline = Deadline.after(budget.timeout)
+        self._deadline = Clock().after(budget.timeout)
         self._closings = [
             comm._begin(mode, error, budget.grace)
             for comm, mode in zip(communicators, modes, strict=True)
@@ -37,7 +37,7 @@ class PendingTeardown:
         self._lock = threading.Lock()
 
     def _step(self, seconds: float) -> bool:
-        until = Deadline.after(seconds)
+        until = Clock().after(seconds)
         if all(closing.wait(until.remaining()) for closing in self._closings):
             return True
         for wake in self._wakers:
@@ -50,7 +50,7 @@ class PendingTeardown:
 
     def wait(self) -> Report:
         """Waits until the deadline at most. Ctrl-C interrupts the wait, not the teardown."""
-        wait_for(self._step, self._deadline)
+        self._deadline.wait_in_slices(self._step)
         with self._lock:
             if self._report is None:
                 results = [closing.result() for closing in self._closings]
@@ -79,9 +79,9 @@ def start_teardown(
             raise TypeError(f"expected a Communicator, not {comm!r}; see Communicator.adopt")
         comm._native.wait(0)  # Raises if it was inherited across a fork.
     unique = list(dict.fromkeys(given))
-    modes = _policy.modes_for(unique, mode)
-    wake = _policy.flag("wake_proxies", wake_proxies)
-    return PendingTeardown(unique, modes, budget, _policy.failure(error), wake)
+    modes = arguments.modes_for(unique, mode)
+    wake = arguments.flag("wake_proxies", wake_proxies)
+    return PendingTeardown(unique, modes, budget, arguments.failure(error), wake)
 
 
 def teardown(

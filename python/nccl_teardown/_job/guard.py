@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import AsyncIterator, Callable, Generator
 from types import TracebackType
-from typing import Literal
+from typing import Any, Literal, TypeVar, cast
 
-from .._policy import Seconds
+from .._base.arguments import Seconds
 from .._report import Report
 from .job import Job
 from .options import Options
-from .supervisor import supervisor
+from .process import current
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Guard(contextlib.ContextDecorator):
@@ -19,11 +25,13 @@ class Guard(contextlib.ContextDecorator):
     def __init__(self, options: Options) -> None:
         self.report: Report | None = None
         self._options = options
-        self._jobs: list[Job | None] = []
+        self._entries: list[tuple[int, Job]] = []  # With the thread that entered.
 
     def __enter__(self) -> Guard:
+        job = Job(current(), self._options)
+        self._entries.append((threading.get_ident(), job))
         self.report = None
-        self._jobs.append(Job(self._options) if supervisor.job is None else None)
+        job.open()
         return self
 
     def __exit__(
@@ -32,10 +40,41 @@ class Guard(contextlib.ContextDecorator):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        job = self._jobs.pop()
-        if job is not None:
+        entries = list(self._entries)
+        # An ExitStack can be closed by another thread than the one that entered it.
+        entry = ([e for e in entries if e[0] == threading.get_ident()] or entries)[-1]
+        self._entries.remove(entry)
+        if (job := entry[1]).is_open:
             self.report = job.report
-            job.finish(error)
+            # Closing a generator early is how its consumer says that it has had enough.
+            job.finish(None if isinstance(error, GeneratorExit) else error)
+
+    def __call__(self, function: F) -> F:
+        """The body of an `async def` or a generator runs after the call, and is what is guarded."""
+
+        async def coroutine(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return await function(*args, **kwargs)
+
+        def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+            with self:
+                return (yield from function(*args, **kwargs))
+
+        async def async_generator(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+            with self:
+                async with contextlib.aclosing(function(*args, **kwargs)) as items:
+                    async for item in items:
+                        yield item
+
+        wrappers: list[tuple[Callable[[Any], bool], Callable[..., Any]]] = [
+            (inspect.iscoroutinefunction, coroutine),
+            (inspect.isgeneratorfunction, generator),
+            (inspect.isasyncgenfunction, async_generator),
+        ]
+        for applies, wrapper in wrappers:
+            if applies(function):
+                return cast(F, functools.wraps(function)(wrapper))
+        return super().__call__(function)
 
 
 def guard(
@@ -54,7 +93,7 @@ def guard(
     ends, and "exit" ends the process at once. After SIGTERM all this fits in `preempt_timeout`.
 
     Inside the block, torch's own destroy is guarded as by `install`. Of nested guards, the
-    outermost acts.
+    outermost acts. Under the runner a guard acts as it does without it.
     """
     return Guard(
         Options.checked(

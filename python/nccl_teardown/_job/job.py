@@ -1,26 +1,24 @@
-"""What happens when the outermost guarded block ends, in each way that it can."""
+"""What happens when a guarded block ends, in each way that it can."""
 
 from __future__ import annotations
 
-import dataclasses
+import enum
 import logging
-import os
-import threading
 import traceback
 from collections.abc import Callable
 
-from .. import _exit, _policy
-from .._calls import poll
-from .._errors import PeerFailedError, TeardownError, describe
-from .._groups import running
-from .._groups import session as sessions
-from .._groups import torch_internals as internals
-from .._policy import ABORT_RESERVE, Budget, Cause, Deadline
-from .._report import HookResult, Outcome, Reason, Report, Result, log, lost_saves
-from . import attachment, hooks, patched_destroy
+from .._base import arguments
+from .._base.background_call import BackgroundCall
+from .._base.clock import Latch
+from .._errors import TeardownError, describe
+from .._report import HookResult, Report, log, lost_saves
+from .._world.request import Hooks, Request
+from .._world.world import World
+from . import attachment
+from .ending import end
+from .job_report import JobReport
 from .options import Options
-from .preemption import SIGTERM_EXIT_CODE, Preemption
-from .supervisor import supervisor
+from .process import Process
 
 
 def log_traceback(rank: int | None, error: BaseException) -> None:
@@ -28,199 +26,212 @@ def log_traceback(rank: int | None, error: BaseException) -> None:
     log(logging.ERROR, rank, f"the job failed\n{text}")
 
 
-class Job:
-    """Belongs to the thread that made it. Only `peer_failed` and `end_process` come from others.
+class _Ender(enum.Enum):
+    BLOCK = enum.auto()
+    SIDE_THREAD = enum.auto()
 
-    `owns_process` lets SIGTERM's deadline end the process whatever the program's handler does.
-    `on_end` gets the final report and the error, also when the process is ended from the side.
+
+class Job:
+    """Belongs to the thread that opened it. Side threads call only to end it.
+
+    The block can end, a peer can fail and SIGTERM can come, all at once. One compare-and-set
+    decides which of them ends the job. `owns_process` marks the runner's job. `on_end` gets the
+    final report and the error, also when the process is ended from the side.
     """
 
     def __init__(
         self,
+        process: Process,
         options: Options,
         *,
         owns_process: bool = False,
-        wait_for_world: bool = False,
         show: Callable[[int | None, BaseException], None] = log_traceback,
         on_end: Callable[[Report, BaseException | None], None] = lambda report, error: None,
     ) -> None:
-        self.options = options
-        self.report = Report()
-        self.show = show
-        self._owns_process, self._on_end = owns_process, on_end
-        self._pid = os.getpid()
-        self._parts: list[Report] = []
-        self._closing = False
-        self._preemption: Preemption | None = None
-        if not wait_for_world:
-            self._watch_sigterm()
-        supervisor.job = self
-        try:
-            attachment.attach()
-        except BaseException:
-            self._release()
-            raise
+        self.process, self.options, self.owns_process = process, options, owns_process
+        self._show, self._on_end = show, on_end
+        self._record = JobReport(process)
+        self.report = self._record.report  # Complete once the job has ended.
+        self._ender = Latch[_Ender]()
+        self._winding_down = self._left_to_atexit = False
+
+    def open(self, *, sigterm_needs_world: bool = False) -> bool:
+        """False if another job is in charge, and then this one does nothing."""
+        opened = self.process.open_job(self, attachment.torch_patches(self.process))
+        if opened and not sigterm_needs_world:
+            self.process.sigterm.add(self)
+        return opened
 
     @property
     def is_open(self) -> bool:
-        return supervisor.job is self and self._pid == os.getpid()
+        """False in the child of a fork too."""
+        return self in self.process.jobs and self.process.is_current()
 
-    def _watch_sigterm(self) -> None:
-        if self._preemption is None and threading.current_thread() is threading.main_thread():
-            limit = self.options.preempt_timeout
-            self._preemption = Preemption(limit, self.end_process, enforce=self._owns_process)
+    # What the process and the SIGTERM handler call.
 
-    def _time_left(self) -> float | None:
-        return self._preemption.remaining() if self._preemption else None
+    def note_world(self, world: World) -> None:
+        if self._record.note_world(world) and self.options.on_peer_failure == "exit":
+            BackgroundCall(world.clock, "await-failure", lambda: self._exit_on_peer_failure(world))
+        self.process.sigterm.add(self)
 
-    # What the supervisor and the patched destroy call.
+    def note_hook(self, result: HookResult) -> None:
+        self._record.note_hook(result)
 
-    def world_began(self) -> None:
-        self.report.rank = internals.world().rank()  # type: ignore[union-attr]
-        self._watch_sigterm()
+    def show_with(self, show: Callable[[int | None, BaseException], None]) -> None:
+        self._show = show
 
-    def record(self, report: Report) -> None:
-        """Adds a teardown, by the job or inside it. A new world's replaces the last world's."""
-        if report.results:
-            fresh = {result.name for result in report.results}
-            kept = [result for result in self.report.results if result.name not in fresh]
-            self.report.results = kept + report.results
-            self.report.phases, self.report.seconds = report.phases, report.seconds
-        self.report.hooks += report.hooks
-        self.report.notes += report.notes
-        self.report.earlier_leaks = report.earlier_leaks
-        if lost_saves(report.hooks):
-            self._parts.append(report)
+    def defers_exits(self) -> bool:
+        return self._winding_down or self._ender.is_set
 
-    def interruption(self) -> Cause | None:
-        left = self._time_left()
-        if left is not None and left <= min(self.options.preempt_timeout / 4, ABORT_RESERVE):
-            return Cause(Reason.INTERRUPTED, "SIGTERM")
-        return None
+    def is_left_to_atexit(self) -> bool:
+        return self._left_to_atexit and not self._ender.is_set
 
-    def peer_failed(self, error: PeerFailedError) -> None:
-        if self.options.on_peer_failure != "exit":
-            return
-        # After SIGTERM the peers are expected to go, and this rank has its own deadline. That
-        # lapses if the program chooses to carry on.
-        limit = Deadline.after(self.options.preempt_timeout)
-        if poll(lambda: self._closing or self._time_left() is None, limit) and not self._closing:
-            self.end_process(1, error)
+    # The end of the block.
 
-    # The ends.
+    def run_hooks_before_exit(self) -> bool:
+        """For a job that lasts until the exit. Returns whether the rest of its end can wait for
+        atexit, where the program's threads and handlers no longer need the groups."""
+        self._winding_down = True
+        try:
+            self.process.run_hooks(success=True, at_exit=True)
+        finally:
+            self._winding_down = False
+        self._left_to_atexit = not (self._lost() or self.process.sigterm.exit_asked_for())
+        return self._left_to_atexit
 
-    def run_hooks(self, *, success: bool) -> list[HookResult]:
-        monitor = supervisor.monitor
-        success = success and (monitor is None or monitor.session.failure is None)
-        return hooks.run(
-            self.report, success=success, cut_off=lambda: self.interruption() is not None
-        )
-
-    def leave_open(self) -> None:
-        """Call when the interpreter begins to exit and the job is to be finished in atexit."""
-        if self._preemption is not None:
-            self._preemption.leaving = True
-
-    def finish(self, error: BaseException | None) -> None:
-        """Raises only if the block succeeded and the job did not."""
+    def finish(self, error: BaseException | None, *, at_exit: bool = False) -> None:
+        """Raises only if the block succeeded, and either the job did not or SIGTERM's handler asked
+        for an exit meanwhile. Returns within `timing.worst_guard_exit`."""
         if not self.is_open:
             return
-        self._closing = True
-        if self._preemption is not None:
-            self._preemption.deferring, self._preemption.leaving = True, False
-        error = _policy.failure(error)
+        process, error = self.process, arguments.failure(error)
+        self._ender.set(_Ender.BLOCK)
         try:
             if error is not None:
+                self._show_error(error)
+            if self._ender.value is _Ender.SIDE_THREAD:
+                process.clock.never().wait()  # That thread ends the process after the saves.
+            if error is not None:
                 self._fail(error)
-                return
-            try:
-                self._succeed()
-            except BaseException as late:
-                error = late
-                self._fail(late, show=False)
-                raise
+            else:
+                try:
+                    self._succeed(at_exit)
+                except BaseException as late:
+                    error = late
+                    self._fail(late)
+                    raise
         finally:
-            for part in self._parts:  # The job's report answers for them from here on.
-                part._raised = True
-            _exit.fail_on_lost_saves(self.report)
-            self._release()
-            self._on_end(self.report, error)
+            asked = self._close(error)
+        if asked is not None and error is None:
+            raise asked
 
-    def _succeed(self) -> None:
-        self.run_hooks(success=True)
-        if lost := lost_saves(self.report.hooks):
-            self.report._raised = True
+    def _lost(self) -> list[HookResult]:
+        return self.process.exit.untold(lost_saves(self._record.hooks()))
+
+    def _succeed(self, at_exit: bool) -> None:
+        process = self.process
+        process.run_hooks(success=True, at_exit=at_exit)
+        if lost := self._lost():
+            process.exit.excuse(self._record.hooks())
             raise TeardownError(f"not everything was saved: {'; '.join(map(str, lost))}")
         self._raise_if_preempted()
         self._tear_down(None)
         self._raise_if_preempted()
-        if supervisor.monitor is not None and (failure := supervisor.monitor.peer_failure()):
+        if (world := process.last_world()) and (failure := world.peer_failure(wait=True)):
             raise failure
 
     def _raise_if_preempted(self) -> None:
-        request = self._preemption and self._preemption.pending
-        if request and _policy.failure(request):
-            raise request
+        if asked := arguments.failure(self.process.sigterm.exit_asked_for()):
+            raise asked
 
-    def _fail(self, error: BaseException, *, show: bool = True) -> None:
-        # `except Exception: sys.exit(1)` hides the error that peers should hear of.
-        cause = (error.__context__ or error) if isinstance(error, SystemExit) else error
+    def _show_error(self, error: BaseException) -> None:
         # torchrun's SIGTERM can cut into the `finally` of an exception that nobody has seen yet.
-        shown = cause if self._time_left() is not None else error
-        if show and not isinstance(shown, SystemExit):
-            self.show(self.report.rank, shown)
-        self._tell_peers(cause)
-        self.run_hooks(success=False)
-        self._tear_down(None if isinstance(error, PeerFailedError) else error)
-        if supervisor.monitor is not None:
-            supervisor.monitor.linger()
+        shown = _underlying(error) if self.process.sigterm.notice() else error
+        if not isinstance(shown, SystemExit):
+            self._show(self.report.rank, shown)
 
-    def _tell_peers(self, error: BaseException) -> None:
-        monitor = supervisor.monitor
-        if monitor is None or monitor.session.failure is not None:
-            return
-        verdict = monitor.session.verdict
-        if verdict is None or verdict.is_failure:  # Otherwise the ranks have parted.
-            preempted = isinstance(error, SystemExit) and self._time_left() is not None
-            monitor.tell_peers("it got SIGTERM" if preempted else describe(error))
+    def _fail(self, error: BaseException) -> None:
+        world = self._tell_peers(_underlying(error))
+        self.process.run_hooks(success=False)
+        # A peer's failure is on the stop signal already, and is the cause that the report gives.
+        self._tear_down(None if world and world.peer_failure() is not None else error)
+        if world is not None:
+            world.say_farewell()
+
+    def _tell_peers(self, error: BaseException) -> World | None:
+        world = self.process.last_world()
+        if world is not None:
+            preempted = isinstance(error, SystemExit) and self.process.sigterm.notice()
+            world.fail("it got SIGTERM" if preempted else describe(error))
+        return world
 
     def _tear_down(self, error: BaseException | None) -> None:
-        if sessions.world_is_inherited():
-            return
-        request = patched_destroy.request_for(None, error)
-        request = dataclasses.replace(request, peer_timeout=self.options.peer_timeout)
-        left = self._time_left()
-        if left is not None and left < request.budget.timeout:
-            request = dataclasses.replace(request, budget=Budget.of(0.9 * left))
-        self.record(running.tear_down(request, self._stop_waiting).report)
+        options = self.options
+        request = Request.checked(
+            self.process.torch,
+            None,
+            timeout=options.teardown_timeout,
+            error=error,
+            peer_timeout=options.peer_timeout,
+            wake_proxies=options.wake_proxies,
+            hooks=Hooks.DONE,
+        )
+        end(self.process, request)
 
-    def _stop_waiting(self) -> Cause | None:
-        if self._preemption is not None and _policy.failure(self._preemption.pending):
-            return Cause(Reason.INTERRUPTED, "SIGTERM")
-        return self.interruption()
-
-    def end_process(self, code: int, error: BaseException | None = None) -> None:
-        """Ends the process from a side thread, once local saves have had their budget.
-
-        Nothing is aborted: that would wake the main thread with garbage in its tensors, and the
-        end of the process frees the communicators anyway.
-        """
+    def _close(self, error: BaseException | None) -> SystemExit | None:
+        process = self.process
         try:
-            self._tell_peers(error or SystemExit(code))
-            unfinished = [h for h in self.run_hooks(success=False) if h.status != "finished"]
-            if unfinished or lost_saves(self.report.hooks):
-                code = code or SIGTERM_EXIT_CODE
-            left = (Outcome.ABANDONED, Reason.PROCESS_EXIT, 0.0, "freed by the end of the process")
-            names = map(internals.name_of, internals.groups())
-            self.report.results += [Result(name, "auto", *left) for name in names]
-            self._on_end(self.report, error or SystemExit(code))
-            if supervisor.monitor is not None:
-                supervisor.monitor.linger()
+            self._record.complete()
+            self._on_end(self.report, error)
         finally:
-            _exit.end_now(code)
+            process.close_job(self)
+            notice = process.sigterm.notice()
+            asked = process.sigterm.remove(self)
+        if notice and asked and error is not None and error is not asked:
+            # The exception goes on unchanged. If it is caught, the exit must still come.
+            process.sigterm.bound_exit(notice.end)
+        return asked
 
-    def _release(self) -> None:
-        supervisor.job = None
-        attachment.attach()
-        if self._preemption is not None:
-            self._preemption.stop()
+    # Ends from a side thread. Nothing is aborted: that would wake the main thread with garbage in
+    # its tensors, and the end of the process frees the communicators anyway.
+
+    def _exit_on_peer_failure(self, world: World) -> None:
+        process = self.process
+        process.clock.never().wait(world.stop.failure, world.closed, self._ender)
+        if (error := world.peer_failure()) is None:
+            return
+        # After SIGTERM the peers are expected to go, and this rank has its own deadline. That
+        # lapses if the program chooses to carry on.
+        limit = process.clock.after(self.options.preempt_timeout)
+        unhurried = limit.poll(lambda: self._ender.is_set or process.sigterm.notice() is None)
+        in_charge = process.job is self and process.last_world() is world
+        if unhurried and in_charge and self._ender.set(_Ender.SIDE_THREAD):
+            process.exit.note(ending=1)
+            self._end_process(error)
+
+    def end_for_sigterm(self, code: int, *, overdue: bool) -> None:
+        """Does not return, unless another thread is ending the job and there is time for that."""
+        if self._ender.set(_Ender.SIDE_THREAD) or overdue:
+            self._end_process(SystemExit(code), code)
+
+    def _end_process(self, error: BaseException, code: int | None = None) -> None:
+        process = self.process
+        try:
+            world = self._tell_peers(error)
+            process.run_hooks(success=False)
+            process.exit.note(program=code)
+            for job in process.jobs:
+                job.conclude_from_side(error)
+            if world is not None:
+                world.say_farewell()
+        finally:
+            process.exit.exit_now()
+
+    def conclude_from_side(self, error: BaseException) -> None:
+        self._record.complete(process_exits=True)
+        self._on_end(self.report, error)
+
+
+def _underlying(error: BaseException) -> BaseException:
+    """`except Exception: sys.exit(1)` hides the error that people should hear of."""
+    return (error.__context__ or error) if isinstance(error, SystemExit) else error

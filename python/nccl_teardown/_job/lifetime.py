@@ -2,71 +2,61 @@
 
 from __future__ import annotations
 
-import atexit
 import logging
-import multiprocessing
 
-from .. import _core, _exit, _policy
+from .._base import arguments, timing
 from .._errors import PeerFailedError, exit_code
-from .._report import log, lost_saves
+from .._report import log
 from .job import Job, log_traceback
-
-EXIT_TIMEOUT = 30.0
 
 
 class Lifetime:
     """Ends `job` on the way out, where the only way left to report a failure is the exit code.
 
     After a success the groups stay until the program's other threads and the atexit handlers that
-    were registered after this have ended, because those may still use them.
+    were registered after this have ended, because those may still use them. For the main thread.
     """
 
     def __init__(
-        self, job: Job, *, exit_timeout: float = EXIT_TIMEOUT, stuck_code: int = 0
+        self, job: Job, *, exit_timeout: float = timing.EXIT_TIMEOUT, stuck_code: int = 0
     ) -> None:
         self._job, self._exit_timeout, self._stuck_code = job, exit_timeout, stuck_code
-        # Non-zero if the end failed although the program had not.
-        self.failure_code = 0
-        atexit.register(self._finish, None)
+        self._process, self._exit = job.process, job.process.exit
+        self._code: int | None = None
+        self._process.context.system.at_exit(lambda: self._finish(None), lambda: None)
 
-    def main_ended(self, error: BaseException | None, *, fatal: bool = True) -> None:
+    def main_ended(self, error: BaseException | None, code: int | None) -> None:
         """Call when the program's main function has ended, with the error that it met.
 
-        If that may have been caught, it is not `fatal`, and the exit is not put under the timer.
+        `code` is the exit code that the program has chosen, or None if that is not known.
         """
-        job = self._job
+        job, error, self._code = self._job, arguments.failure(error), code
         if not job.is_open:
             return
-        error = _policy.failure(error)
+        if code:
+            self._exit.note(program=code)
+        can_wait = False
         if error is None:
             try:
-                job.run_hooks(success=True)
-            except BaseException as interruption:  # From a signal handler.
-                error, job.show = interruption, log_traceback  # Nobody else will see it.
-                self._fail(exit_code(error) or 1)
+                can_wait = job.run_hooks_before_exit()
+            except BaseException as interruption:  # From a signal handler. Nobody else will see it.
+                error = interruption
+                job.show_with(log_traceback)
+                self._exit.note(ending=exit_code(error))
         # A child of multiprocessing may leave without running atexit.
-        if error or lost_saves(job.report.hooks) or multiprocessing.parent_process():
-            self._finish(error, fatal)
-        else:
-            job.leave_open()
+        if not can_wait or self._process.context.system.is_multiprocessing_child():
+            self._finish(error)
 
-    def _finish(self, error: BaseException | None, fatal: bool = True) -> None:
+    def _finish(self, error: BaseException | None) -> None:
         job = self._job
         if not job.is_open:
             return
-        code = exit_code(error) if fatal else 0
         try:
-            job.finish(error)
+            job.finish(error, at_exit=True)
         except BaseException as late:
             if not isinstance(late, PeerFailedError | SystemExit):  # Those have been named.
                 log(logging.ERROR, job.report.rank, str(late) or type(late).__name__)
-            code = code or exit_code(late)
-            self._fail(code)
-        if code:
-            _exit.arm(self._exit_timeout, code)
-        elif not job.report.released and self._stuck_code:
-            self._fail(self._stuck_code)
-
-    def _fail(self, code: int) -> None:
-        self.failure_code = code
-        _core.fail_exit(code)
+            self._exit.note(ending=exit_code(late))
+        self._exit.note(program=self._code, leaked=0 if job.report.released else self._stuck_code)
+        if self._exit.code(program=self._code or 0, unsaved=False, leaked=0):
+            self._exit.bound(self._exit_timeout)

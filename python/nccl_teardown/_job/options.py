@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .. import _policy
+from .._base import arguments, timing
 
 
 @dataclass(frozen=True)
 class Options:
-    teardown_timeout: float = 30.0
-    peer_timeout: float = 600.0
+    teardown_timeout: float = timing.TEARDOWN_TIMEOUT
+    peer_timeout: float = timing.PEER_TIMEOUT
     on_peer_failure: str = "report"
-    preempt_timeout: float = 25.0
+    preempt_timeout: float = timing.PREEMPT_TIMEOUT
     wake_proxies: bool = False
 
     @classmethod
@@ -26,9 +26,9 @@ class Options:
         preempt_timeout: object = preempt_timeout,
     ) -> Options:
         return cls(
-            _policy.seconds("teardown_timeout", teardown_timeout),
-            _policy.seconds("peer_timeout", peer_timeout),
-            _policy.choice("on_peer_failure", on_peer_failure, ("report", "exit")),
-            _policy.seconds("preempt_timeout", preempt_timeout),
-            _policy.flag("wake_proxies", wake_proxies),
+            arguments.seconds("teardown_timeout", teardown_timeout),
+            arguments.seconds("peer_timeout", peer_timeout),
+            arguments.choice("on_peer_failure", on_peer_failure, ("report", "exit")),
+            arguments.seconds("preempt_timeout", preempt_timeout),
+            arguments.flag("wake_proxies", wake_proxies),
         )

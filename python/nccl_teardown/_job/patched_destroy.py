@@ -4,96 +4,80 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import threading
 from collections.abc import Iterator
 from typing import Any
 
+from .._base import interpreter, timing
+from .._base.patching import Function
 from .._errors import PeerFailedError
-from .._groups import running
-from .._groups import session as sessions
-from .._groups import torch_internals as internals
-from .._groups.request import Request
-from .._patching import Function
-from .._policy import Budget
-from . import hooks, world
+from .._world.request import Hooks, Request
+from .ending import end_for_caller
 from .options import Options
-from .supervisor import supervisor
-
-# For a subgroup that is destroyed during an exception, while its peers may be blocked.
-_HURRIED_GRACE = 2.0
-
-_collected = threading.local()
+from .process import Process, current
 
 
 @contextlib.contextmanager
-def collecting() -> Iterator[list[Any]]:
+def collecting(process: Process) -> Iterator[list[Any]]:
     """Lists the subgroups that this thread asks torch to destroy, and leaves them alive."""
-    _collected.groups = groups = list[Any]()
+    groups: list[Any] = []
+    token = process.collected_groups.set(groups)
     try:
         yield groups
     finally:
-        _collected.groups = None
+        process.collected_groups.reset(token)
 
 
-def finish_saves() -> None:
-    report = hooks.finish_saves(success=world.handling_failure() is None and world.is_well())
-    if supervisor.job is not None and report.hooks:
-        supervisor.job.record(report)
-
-
-def request_for(groups: Any, error: BaseException | None = None) -> Request:
-    options = supervisor.options or Options()
-    # A call during an exception may be all that keeps the peers from hearing of it.
-    aside = supervisor.called_aside()
-    patient = not aside and world.handling_failure() is None
-    hurried = groups is not None and not aside and not patient
-    return Request.checked(
-        groups,
-        timeout=options.teardown_timeout,
-        grace=min(_HURRIED_GRACE, options.teardown_timeout / 2) if hurried else None,
-        error=error,
-        peer_timeout=options.peer_timeout if patient else None,
-        wake_proxies=options.wake_proxies,
-    )
+def finish_saves(process: Process) -> None:
+    process.run_hooks(success=interpreter.handled_failure() is None, saves_only=True)
 
 
 def tear_down(
-    groups: Any, *, error: BaseException | None = None, within: float | None = None
+    process: Process,
+    groups: Any,
+    *,
+    error: BaseException | None = None,
+    within: float = timing.FOREVER,
 ) -> None:
     """Raises if the program must not go on with what it has."""
-    job = supervisor.job
-    request = request_for(groups, error)
-    if within is not None and within < request.budget.timeout:
-        grace = min(Budget.of(within).grace, request.budget.grace)
-        request = dataclasses.replace(request, budget=Budget(within, grace))
-    interruption = job.interruption if job else lambda: None
-    # After a restart the job goes on, so its hooks stay for its real end.
-    ending = world.end(request, interruption, with_hooks=not supervisor.called_aside())
-    if job is not None:
-        job.record(ending.report)
-    if request.peer_timeout is not None:
-        _raise_peer_failure(ending)
-    if job is None and internals.world() is None:
-        supervisor.drop_monitor()
-
-
-def _raise_peer_failure(ending: running.Ending) -> None:
-    if supervisor.job and supervisor.monitor and (failure := supervisor.monitor.peer_failure()):
+    options, from_side = process.options or Options(), process.is_side_thread()
+    # A call during an exception may be all that keeps the peers from hearing of it.
+    patient = not from_side and interpreter.handled_failure() is None
+    grace = None
+    if groups is not None and not (from_side or patient):
+        grace = min(timing.FAILING_SUBGROUP_GRACE, options.teardown_timeout / 2)
+    request = Request.checked(
+        process.torch,
+        groups,
+        timeout=options.teardown_timeout,
+        grace=grace,
+        error=error,
+        peer_timeout=options.peer_timeout if patient else None,
+        wake_proxies=options.wake_proxies,
+        hooks=Hooks.PUT_OFF if from_side else Hooks.RUN,
+    )
+    request = dataclasses.replace(request, budget=request.budget.within(within))
+    lost_to = end_for_caller(process, request).aborted_for_peer
+    if not patient:
+        return
+    world = process.last_world()
+    if process.job and world and (failure := world.peer_failure(wait=True)):
         raise failure
-    if ending.spoiled_by is not None:
-        raise PeerFailedError(ending.spoiled_by.rank, ending.spoiled_by.text)
+    if lost_to is not None and lost_to.rank is not None:
+        raise PeerFailedError(lost_to.rank, lost_to.detail)
 
 
 def destroy_process_group(original: Function, group: Any = None) -> Any:
-    if sessions.world_is_inherited():
+    process = current()
+    if process.world_is_inherited():
         return None
-    doomed = internals.world() if group is None else group
-    if supervisor.options is None or not any(doomed is live for live in internals.groups()):
+    world = process.torch.world()
+    doomed = world if group is None else group
+    if process.options is None or not any(doomed is live for live in process.torch.groups()):
         return original(group)  # Raises torch's own error, if this is one.
-    collected = getattr(_collected, "groups", None)
-    if collected is not None and doomed is not internals.world():
+    collected = process.collected_groups.get()
+    if collected is not None and doomed is not world:
         collected.append(doomed)
         return None
-    del doomed
-    tear_down(group)
+    del doomed, world  # The teardown's own thread is to drop the last reference.
+    tear_down(process, group)
     return None

@@ -13,22 +13,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .. import _exit
+from .._base import timing
+from .._base.patching import Function, Patches
 from .._errors import describe, exit_code
-from .._groups import reinit
-from .._groups import torch_internals as internals
-from .._patching import Function, Patches
 from .._report import Report, log
 from . import attachment
 from .job import Job
-from .lifetime import EXIT_TIMEOUT, Lifetime
+from .lifetime import Lifetime
 from .options import Options
+from .process import current
 
 
 @dataclass(frozen=True)
 class Settings:
     options: Options
-    exit_timeout: float = EXIT_TIMEOUT
+    exit_timeout: float = timing.EXIT_TIMEOUT
     stuck_exit_code: int = 0
     report_dir: Path | None = None
 
@@ -47,21 +46,21 @@ class Settings:
 
 def run(main: Callable[[], object], settings: Settings) -> None:
     """Runs `main` as the process's whole program. Raises what it raised, already printed."""
-    _exit.watch()  # First, so that its handler runs after the teardown's.
     _prepare(settings)
-    job = Job(settings.options, owns_process=True, show=_show, on_end=settings.write_report)
+    job = Job(
+        current(), settings.options, owns_process=True, show=_show, on_end=settings.write_report
+    )
+    job.open()
     lifetime = _lifetime(job, settings)
     try:
         main()
     except BaseException as error:
-        _exit.own(exit_code(error))
         shown = job.is_open and not isinstance(error, SystemExit)
-        lifetime.main_ended(error)
+        lifetime.main_ended(error, exit_code(error))
         if shown:
             sys.excepthook = lambda *_: None
         raise
-    _exit.own(0)
-    lifetime.main_ended(None)
+    lifetime.main_ended(None, 0)
 
 
 def _lifetime(job: Job, settings: Settings) -> Lifetime:
@@ -90,47 +89,46 @@ class _PrepareChild:
         return _prepare, (self._settings,)
 
 
-_patches: Patches | None = None
-
-
 def _prepare(settings: Settings) -> None:
-    global _patches
-    if _patches is not None:  # The child of a fork server has inherited all this.
-        return
-    _patches = Patches()
+    """Harmless in the child of a fork server, which has inherited all this."""
 
     def preparation(original: Function, name: str) -> dict[str, Any]:
         return {**original(name), "nccl_teardown": _PrepareChild(settings)}
 
-    def bootstrap(original: Function, process: Any, *args: Any, **kwargs: Any) -> Any:
-        if not process.daemon:  # Data loaders, pools and checkpoint writers are no ranks.
-            main = process.run
-            process.run = lambda: _run_child(main, settings)
-        return original(process, *args, **kwargs)
+    def bootstrap(original: Function, child: Any, *args: Any, **kwargs: Any) -> Any:
+        if not child.daemon:  # Data loaders, pools and checkpoint writers are no ranks.
+            main = child.run
+            child.run = lambda: _run_child(main, settings)
+        return original(child, *args, **kwargs)
 
-    _patches.wrap(multiprocessing.spawn, "get_preparation_data", preparation)
-    _patches.wrap(multiprocessing.process.BaseProcess, "_bootstrap", bootstrap)
-    _patches.when_imported(internals.C10D, lambda _: reinit.enable(across_restarts=True))
-    attachment.patch()
+    def patch_multiprocessing(patches: Patches) -> None:
+        patches.wrap(multiprocessing.spawn, "get_preparation_data", preparation)
+        patches.wrap(multiprocessing.process.BaseProcess, "_bootstrap", bootstrap)
+
+    process = current()
+    torch_patches = attachment.torch_patches(process)
+    process.apply_patches({"multiprocessing": patch_multiprocessing, "torch": torch_patches})
+    process.handover.enable(across_restarts=True)
 
 
 def _run_child(main: Callable[[], object], settings: Settings) -> None:
     """multiprocessing prints the traceback, and SIGTERM is left alone until there is a world."""
     job = Job(
+        current(),
         settings.options,
         owns_process=True,
-        wait_for_world=True,
         show=lambda rank, error: None,
         on_end=settings.write_report,
     )
+    job.open(sigterm_needs_world=True)
     lifetime = _lifetime(job, settings)
     try:
         main()
     except BaseException as error:
-        lifetime.main_ended(error)
+        lifetime.main_ended(error, exit_code(error))
         if exit_code(error) != 0:
             raise
     else:
-        lifetime.main_ended(None)
-    if lifetime.failure_code:
-        sys.exit(lifetime.failure_code)
+        lifetime.main_ended(None, 0)
+    if job.process.is_current() and (code := job.process.exit.code_in_place_of_0()):
+        sys.exit(code)

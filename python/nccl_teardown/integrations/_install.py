@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .. import _policy
-from .._job import attachment
+from .._base import arguments
+from .._base.patching import Function
 from .._job.guard import Guard
 from .._job.options import Options
-from .._job.supervisor import supervisor
-from .._patching import Function, Patches
-from .._report import Report
-
-_failed_attempts: list[Report] = []
+from .._job.process import current
 
 
 def framework(module: str, hint: str) -> ModuleType:
@@ -25,33 +20,19 @@ def framework(module: str, hint: str) -> ModuleType:
         raise ImportError(f"this integration cannot import {module} ({error}); {hint}") from error
 
 
-def install(options: Options, integrations: dict[str, Callable[[Patches], None]]) -> None:
-    """Applies each integration once. If one cannot attach, nothing is changed."""
-    missing = {name: Patches() for name in integrations if name not in attachment.integrations}
-    try:
-        for name, patches in missing.items():
-            integrations[name](patches)
-        supervisor.installed = options
-        attachment.attach()
-    except BaseException:
-        for patches in reversed(missing.values()):
-            patches.undo()
-        raise
-    attachment.integrations |= missing
-
-
 def guarded(original: Function, *args: Any, **kwargs: Any) -> Any:
-    """A training run that succeeds makes up for the saves that its failed attempts lost."""
-    guard, failed = Guard(supervisor.installed or Options()), False
+    """Runs a framework's training function as one attempt of the job, under a guard.
+
+    The program did not write this guard, so under the runner it takes the runner's options.
+    """
+    process = current()
+    guard, failed = Guard(process.options or Options()), False
     try:
         with guard:
             return original(*args, **kwargs)
     except BaseException as error:
-        failed = _policy.failure(error) is not None
+        failed = arguments.failure(error) is not None
         raise
     finally:
-        if not failed:
-            while _failed_attempts:
-                _failed_attempts.pop()._raised = True
-        elif guard.report is not None:
-            _failed_attempts.append(guard.report)
+        if guard.report is not None:
+            process.exit.note_attempt(guard.report, failed=failed)

@@ -5,21 +5,17 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import logging
-import multiprocessing
 from typing import Any, Literal
 
-from .. import _exit, _policy
-from .._calls import Call
+from .._base import arguments, interpreter, timing
+from .._base.arguments import Seconds
+from .._base.background_call import BackgroundCall
+from .._base.patching import Function
 from .._errors import describe
-from .._groups import devices
-from .._groups import torch_internals as internals
-from .._job import attachment
 from .._job.job import Job, log_traceback
 from .._job.lifetime import Lifetime
 from .._job.options import Options
-from .._job.supervisor import supervisor
-from .._patching import Function, Patches
-from .._policy import Deadline, Seconds
+from .._job.process import Process, current
 from .._report import log
 
 __all__ = ["TeardownCallback"]
@@ -35,10 +31,6 @@ if not _BASES:
         "this integration needs lightning or pytorch-lightning; "
         "install nccl-teardown's `lightning` extra"
     )
-
-# What ended the last fit, validate, test or predict in this process.
-_error: BaseException | None = None
-_DEVICE_PATIENCE = 5.0
 
 
 class TeardownCallback(*_BASES):  # type: ignore[misc]
@@ -66,40 +58,60 @@ class TeardownCallback(*_BASES):  # type: ignore[misc]
         )
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        global _error
+        process = current()
+        world = process.world()
+        if world is not None and world.size > 1:
+            if interpreter.is_multiprocessing_child():
+                process.add_integration(
+                    __name__, lambda patches: patches.wrap(type(trainer), "_run_stage", _run_stage)
+                )
+            if process.job is None:
+                _TrainerJob(process, self._options).open_until_exit()
         # Until teardown() says otherwise, since not every exception reaches on_exception.
-        _error = RuntimeError(f"the trainer's {getattr(stage, 'value', stage)} did not finish")
-        world = internals.world()
-        if world is None or world.size() == 1:
-            return
-        if multiprocessing.parent_process() and __name__ not in attachment.integrations:
-            patches = Patches()
-            patches.wrap(type(trainer), "_run_stage", _run_stage)
-            attachment.integrations[__name__] = patches
-        if supervisor.job is None:
-            lifetime = Lifetime(Job(self._options, show=lambda rank, error: None))
-            _exit.before_threads_join(lambda: _main_thread_ended(lifetime))
+        _note_run(RuntimeError(f"the trainer's {getattr(stage, 'value', stage)} did not finish"))
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        global _error
-        _error = None
+        _note_run(None)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        global _error
-        _error = _policy.failure(exception)
-        if _error is None or supervisor.job is None:
+        process, error = current(), arguments.failure(exception)
+        _note_run(error)
+        if error is None or process.job is None:
             return
-        log(logging.ERROR, trainer.global_rank, describe(_error))
+        log(logging.ERROR, trainer.global_rank, describe(error))
+        if process.device() is None:
+            return
         # Lightning goes on to save checkpoints and to move the model to the CPU. That would block
         # behind a stuck collective, and after an abort it would save garbage.
-        stuck = devices.current() is not None and not Call(devices.synchronize_all).wait(
-            Deadline.after(_DEVICE_PATIENCE)
-        )
-        if stuck:
+        idle = BackgroundCall(process.clock, "drain", process.torch.synchronize)
+        if not process.clock.after(timing.LIGHTNING_DEVICE).wait(idle.ended):
             # The program's own `except` may block on the device too, and never reach the exit.
-            if supervisor.monitor is not None:
-                supervisor.monitor.tell_peers(describe(_error))
+            if world := process.last_world():
+                world.fail(describe(error))
             raise exception
+
+
+class _TrainerJob(Job):
+    """Fails if the last fit, validate, test or predict did, even if the program caught that."""
+
+    def __init__(self, process: Process, options: Options) -> None:
+        super().__init__(process, options, show=lambda rank, error: None)
+        self._last_error: BaseException | None = None
+
+    def note_run(self, error: BaseException | None) -> None:
+        self._last_error = error
+
+    def open_until_exit(self) -> None:
+        self.open()
+        lifetime = Lifetime(self)
+        self.process.context.system.when_main_thread_ends(
+            lambda code: lifetime.main_ended(interpreter.uncaught() or self._last_error, code)
+        )
+
+
+def _note_run(error: BaseException | None) -> None:
+    if isinstance(job := current().job, _TrainerJob):
+        job.note_run(error)
 
 
 def _run_stage(original: Function, trainer: Any) -> Any:
@@ -107,15 +119,9 @@ def _run_stage(original: Function, trainer: Any) -> Any:
 
     It is logged here because the parent shows only the first rank to exit, which may be a peer.
     """
-    global _error
     try:
         return original(trainer)
     except Exception as error:
-        _error = error
+        _note_run(error)
         log_traceback(trainer.global_rank, error)
         raise
-
-
-def _main_thread_ended(lifetime: Lifetime) -> None:
-    uncaught = _exit.uncaught()
-    lifetime.main_ended(uncaught or _error, fatal=uncaught is not None)

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import contextvars
 import functools
 import sys
 import weakref
+from collections.abc import MutableMapping
 from types import ModuleType
 from typing import Any
 
-from .._calls import Call
+from .._base import interpreter, timing
+from .._base.arguments import Budget, Seconds
+from .._base.background_call import BackgroundCall
+from .._base.patching import Function, Patches, attachment_point
 from .._errors import TeardownError
-from .._groups import devices
-from .._groups import torch_internals as internals
-from .._groups.rendezvous import Rendezvous
-from .._job import hooks, patched_destroy, world
-from .._job.attachment import uninstall
+from .._job import patched_destroy
+from .._job.attachment import install_with, uninstall
+from .._job.hooks import Hook, Work
 from .._job.options import Options
-from .._job.supervisor import supervisor
-from .._patching import Function, Patches, attachment_point
-from .._policy import Budget, Deadline, Seconds
+from .._job.process import current
+from .._world.barrier import OptionalBarrier
 from . import _install
 
 __all__ = ["install", "uninstall"]
@@ -30,14 +30,6 @@ _SAVE_QUEUES = (
     "megatron.core.dist_checkpointing.strategies.async_utils",
     "nvidia_resiliency_ext.checkpointing.async_ckpt.core",
 )
-# In-process restart calls from a side thread, and gives that thread 10 s.
-_RESTART_LIMIT = 8.0
-# Callbacks that take longer than this may be waiting for a peer.
-_QUICK = 1.0
-
-# Set by a caller that knows that the job has failed.
-_failure = contextvars.ContextVar[BaseException | None]("failure", default=None)
-_save_hooks = weakref.WeakKeyDictionary[Any, hooks.Hook]()
 
 
 def install(
@@ -47,7 +39,7 @@ def install(
     options = Options.checked(
         teardown_timeout=teardown_timeout, peer_timeout=peer_timeout, wake_proxies=wake_proxies
     )
-    _install.install(options, {__name__: _attach})
+    install_with(options, {__name__: _attach})
 
 
 def _attach(patches: Patches) -> None:
@@ -65,13 +57,16 @@ def _attach(patches: Patches) -> None:
 
 def _attach_to_saves(patches: Patches, module: ModuleType) -> None:
     queue = attachment_point(module, "AsyncCallsQueue")
-    patches.wrap(queue, "schedule_async_request", _schedule)
+    hooks = weakref.WeakKeyDictionary[Any, Hook]()
+    patches.wrap(queue, "schedule_async_request", functools.partial(_schedule, hooks))
 
 
-def _schedule(original: Function, queue: Any, *args: Any, **kwargs: Any) -> Any:
+def _schedule(
+    hooks: MutableMapping[Any, Hook], original: Function, queue: Any, *args: Any, **kwargs: Any
+) -> Any:
     """Finalizing a save takes collectives, so it can only be done while the peers are well."""
-    if queue in _save_hooks:
-        _save_hooks[queue].remove()
+    if queue in hooks:
+        hooks[queue].remove()
     reference = weakref.ref(queue)
 
     def unsaved() -> bool:
@@ -82,47 +77,59 @@ def _schedule(original: Function, queue: Any, *args: Any, **kwargs: Any) -> Any:
         if (alive := reference()) is not None and unsaved():
             alive.maybe_finalize_async_calls(blocking=True)
 
-    _save_hooks[queue] = hooks.Hook(
-        "Megatron async save",
-        finalize,
-        timeout=hooks.SAVE_TIMEOUT,
-        always=False,
-        is_save=True,
-        unsaved=unsaved,
+    limit = timing.SAVE_TIMEOUT
+    hooks[queue] = current().add_hook(
+        Work(
+            "Megatron async save",
+            finalize,
+            timeout=limit,
+            always=False,
+            is_save=True,
+            unsaved=unsaved,
+        )
     )
     return original(queue, *args, **kwargs)
 
 
 def _destroy_model_parallel(original: Function) -> None:
-    if internals.world() is None:
+    process = current()
+    world, clock = process.world(), process.clock
+    if world is None:
         original()
         return
-    options, aside = supervisor.options or Options(), supervisor.called_aside()
-    limit = min(options.teardown_timeout, _RESTART_LIMIT) if aside else options.teardown_timeout
-    if not aside:
-        patched_destroy.finish_saves()
-    state, error, device = sys.modules[_STATE], _failure.get(), devices.current()
+    options, from_side = process.options or Options(), process.is_side_thread()
+    limit = min(options.teardown_timeout, timing.MEGATRON_RESTART if from_side else timing.FOREVER)
+    if not from_side:
+        patched_destroy.finish_saves(process)
+    state, error, device = sys.modules[_STATE], process.known_failure.get(), world.device()
     groups, grace = list(getattr(state, _GROUPS) or ()), Budget.of(limit).grace
+    barrier = OptionalBarrier(world, "megatron")
 
     def reset_state() -> None:
-        devices.bind(device)
-        with patched_destroy.collecting() as asked:
-            original()
-        groups.extend(asked)
+        try:
+            process.torch.bind(device)
+            with patched_destroy.collecting(process) as asked:
+                original()
+            groups.extend(asked)
+        finally:
+            barrier.release()
 
     # Megatron's callbacks need the groups, so they go first. They can wait for the device, though.
-    reset = Call(reset_state)
-    peers = Rendezvous("megatron", reset.done)
-    if not (aside or world.handling_failure() or reset.wait(Deadline.after(_QUICK))):
-        peers.wait(options.peer_timeout, grace)
-    deadline = Deadline.after(limit)
-    if not reset.wait(deadline.within(grace / (5 if error else 1))):
+    reset = BackgroundCall(clock, "megatron", reset_state)
+    patient = not (from_side or interpreter.handled_failure())
+    if patient and not clock.after(timing.MEGATRON_CALLBACKS).wait(reset.ended):
+        barrier.wait(options.peer_timeout, grace)
+    barrier.leave()
+    deadline = clock.after(limit)
+    if not deadline.within(grace * (timing.MEGATRON_FAILED_SHARE if error else 1)).wait(
+        reset.ended
+    ):
         error = error or TimeoutError("Megatron's teardown callbacks are stuck")
     elif reset.error is not None:
         raise reset.error  # Megatron keeps its groups when a callback refuses.
-    patched_destroy.tear_down(groups, error=error, within=deadline.remaining())
+    patched_destroy.tear_down(process, groups, error=error, within=deadline.remaining())
     # A reset that went on later would clear the state of the next initialize_model_parallel.
-    if not reset.wait(deadline):
+    if not deadline.wait(reset.ended):
         raise TeardownError("Megatron's teardown callbacks are still running")
     if reset.error is not None:
         raise reset.error

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._groups import torch_internals as internals
-from .._job import patched_destroy, world
-from .._job.attachment import uninstall
+from .._base import interpreter
+from .._base.arguments import Seconds
+from .._base.patching import Function, Patches
+from .._job import patched_destroy
+from .._job.attachment import install_with, uninstall
 from .._job.options import Options
-from .._patching import Function, Patches
-from .._policy import Seconds
+from .._job.process import current
 from . import _install, megatron
 
 __all__ = ["install", "uninstall"]
@@ -22,7 +23,7 @@ def install(
     options = Options.checked(
         teardown_timeout=teardown_timeout, peer_timeout=peer_timeout, wake_proxies=wake_proxies
     )
-    _install.install(options, {megatron.__name__: megatron._attach, __name__: _attach})
+    install_with(options, {megatron.__name__: megatron._attach, __name__: _attach})
 
 
 def _attach(patches: Patches) -> None:
@@ -33,22 +34,23 @@ def _attach(patches: Patches) -> None:
 
 
 def _pretrain(original: Function, *args: Any, **kwargs: Any) -> Any:
-    if internals.world() is not None:  # Bridge leaves a world that the caller made to the caller.
+    if current().torch.world() is not None:  # Bridge leaves the caller's world to the caller.
         return original(*args, **kwargs)
     return _install.guarded(original, *args, **kwargs)
 
 
 def _clean_up(original: Function, *args: Any, **kwargs: Any) -> None:
     """Bridge comes here for a planned sys.exit too, and begins by killing its checkpoint writer."""
-    patched_destroy.finish_saves()
-    token = megatron._failure.set(world.handling_failure())
+    process = current()
+    patched_destroy.finish_saves(process)
+    token = process.known_failure.set(interpreter.handled_failure())
     try:
         original(*args, **kwargs)
     finally:
-        megatron._failure.reset(token)
+        process.known_failure.reset(token)
 
 
 def _destroy_world(original: Function, should_destroy: bool, **how: bool) -> None:
     """The wait for peers replaces Bridge's barrier, and the exception at hand its `abort`."""
     if should_destroy:
-        patched_destroy.tear_down(None)
+        patched_destroy.tear_down(current(), None)

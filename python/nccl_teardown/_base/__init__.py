@@ -1,0 +1,1 @@
+"""What every layer uses: time, waits, threads, argument checks, patches and the process itself."""

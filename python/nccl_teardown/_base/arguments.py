@@ -1,0 +1,105 @@
+"""Argument checks, time budgets, and the choice between destroy and abort. Nothing here acts."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Literal
+
+from .._errors import describe, exit_code
+from .._report import Reason
+from . import timing
+from .stop import Cause
+
+Seconds = float | timedelta
+Mode = Literal["auto", "destroy", "abort"]
+Modes = Mode | Mapping[Any, Mode]
+
+MODES = ("auto", "destroy", "abort")
+
+
+def seconds(name: str, value: object) -> float:
+    """Checks the duration that was given as the argument `name`."""
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds or a timedelta, not {value!r}")
+    number: Any = value
+    if not 0 <= number < math.inf:
+        raise ValueError(f"{name} must be finite and not negative, not {value!r}")
+    return float(min(number, timing.FOREVER))
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
+def integer(name: str, value: object, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if not low <= int(value) <= high:
+        raise ValueError(f"{name} must be from {low} to {high}, not {value!r}")
+    return int(value)
+
+
+def choice(name: str, value: object, allowed: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in allowed:
+        kind = ValueError if isinstance(value, str) else TypeError
+        raise kind(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
+    return value
+
+
+@dataclass(frozen=True)
+class Budget:
+    """`timeout` bounds a whole call, and `grace` is the part of it for the graceful path."""
+
+    timeout: float
+    grace: float
+
+    @classmethod
+    def of(cls, timeout: object, grace: object = None) -> Budget:
+        total = seconds("timeout", timeout)
+        if grace is None:
+            return cls(total, total - min(total / 2, timing.ABORT_RESERVE))
+        graceful = seconds("grace", grace)
+        if graceful > total:
+            raise ValueError(f"grace ({graceful:g} s) must not exceed timeout ({total:g} s)")
+        return cls(total, graceful)
+
+    def within(self, limit: float) -> Budget:
+        """This budget, cut down to `limit` seconds if it is longer."""
+        if limit >= self.timeout:
+            return self
+        return Budget(limit, min(Budget.of(limit).grace, self.grace))
+
+
+def modes_for(targets: Sequence[object], mode: object) -> list[str]:
+    """The mode of each of `targets`."""
+    if not isinstance(mode, Mapping):
+        return [choice("mode", mode, MODES)] * len(targets)
+    for key, value in mode.items():
+        choice("mode", value, MODES)
+        if not any(key is target for target in targets):
+            raise ValueError(f"mode names {key!r}, which is not being torn down")
+    return [mode.get(target, "auto") for target in targets]
+
+
+def failure(error: object) -> BaseException | None:
+    """Checks an `error` argument. A SystemExit with code 0 or None is no failure."""
+    if error is not None and not isinstance(error, BaseException):
+        raise TypeError(f"error must be an exception or None, not {error!r}")
+    return error if exit_code(error) != 0 else None
+
+
+def cause_to_abort(mode: str, error: BaseException | None) -> Cause | None:
+    """Why to abort at once, or None to try the graceful path."""
+    if mode == "abort":
+        return Cause(Reason.REQUESTED)
+    if mode == "auto" and error is not None:
+        return Cause(Reason.ERROR, describe(error))
+    return None

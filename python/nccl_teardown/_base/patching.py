@@ -1,0 +1,161 @@
+"""Reversible replacement of other packages' functions, without importing those packages."""
+
+from __future__ import annotations
+
+import functools
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+Function = Callable[..., Any]
+
+
+def attachment_point(owner: object, name: str) -> Any:
+    if not hasattr(owner, name):
+        label = getattr(owner, "__name__", owner)
+        raise RuntimeError(f"nccl-teardown cannot attach: this version has no {label}.{name}")
+    return getattr(owner, name)
+
+
+class Patches:
+    """A set of replacements that are undone together. For one thread at a time."""
+
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], None]] = []
+
+    def wrap(self, owner: object, name: str, around: Function) -> None:
+        """Makes `owner.name(...)` call `around(original, ...)`.
+
+        Modules that have imported the function by that name get the replacement too.
+        """
+        original = attachment_point(owner, name)
+        active = True
+
+        @functools.wraps(original)
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs) if active else original(*args, **kwargs)
+
+        def undo() -> None:
+            nonlocal active
+            active = False  # For whoever has wrapped the replacement in turn.
+            _rebind(owner, name, replacement, original)
+
+        _rebind(owner, name, original, replacement)
+        self._undo.append(undo)
+
+    def when_imported(self, module: str, action: Callable[[ModuleType], None]) -> None:
+        """Calls `action(module)` now if it is imported, and otherwise as soon as it is."""
+        if module in sys.modules:
+            action(sys.modules[module])
+            return
+        finder = _AfterImport(module, action)
+        sys.meta_path.insert(0, finder)
+        self._undo.append(finder.remove)
+
+    def when_imported_from(
+        self, package: str, name: str, action: Callable[[ModuleType], None]
+    ) -> None:
+        """`when_imported` for a package's module. If that has moved, the package raises."""
+        module = f"{package}.{name}"
+
+        def check(_: ModuleType) -> None:
+            if importlib.util.find_spec(module) is None:
+                raise RuntimeError(f"nccl-teardown cannot attach: this version has no {module}")
+
+        self.when_imported(package, check)
+        self.when_imported(module, action)
+
+    def undo(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+
+class PatchSets:
+    """Sets of patches by name, each applied once. For one thread at a time."""
+
+    def __init__(self) -> None:
+        self._sets: dict[str, Patches] = {}
+
+    def apply(self, makers: Mapping[str, Callable[[Patches], None]]) -> None:
+        """Applies those that are missing. If one of them raises, none is applied."""
+        missing = {name: Patches() for name in makers if name not in self._sets}
+        self._sets |= missing
+        try:
+            for name, patches in missing.items():
+                makers[name](patches)
+        except BaseException:
+            self.undo(missing)
+            raise
+
+    def names(self) -> list[str]:
+        return list(self._sets)
+
+    def undo(self, names: Iterable[str]) -> None:
+        for name in reversed(list(names)):
+            if patches := self._sets.pop(name, None):
+                patches.undo()
+
+
+def _rebind(owner: object, name: str, old: Function, new: Function) -> None:
+    if getattr(owner, name, None) is old:
+        setattr(owner, name, new)
+    if not isinstance(owner, ModuleType):
+        return
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            # Not getattr, which would make a lazy module load itself.
+            names = ModuleType.__getattribute__(module, "__dict__")
+            if names.get(name) is old:
+                names[name] = new
+
+
+class _AfterImport(importlib.abc.MetaPathFinder):
+    def __init__(self, module: str, action: Callable[[ModuleType], None]) -> None:
+        self._module = module
+        self._action = action
+        self._asking = False
+
+    def remove(self) -> None:
+        if self in sys.meta_path:
+            # A new list, because an import may be going through the old one.
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name != self._module or self._asking:
+            return None
+        self._asking = True
+        try:
+            specs = (finder.find_spec(name, path, target) for finder in sys.meta_path)
+            spec = next((spec for spec in specs if spec is not None), None)
+        finally:
+            self._asking = False
+        if spec is not None and spec.loader is not None:
+            spec.loader = _LoadThen(spec.loader, self._imported)
+        return spec
+
+    def _imported(self, module: ModuleType) -> None:
+        if self in sys.meta_path:
+            self.remove()
+            self._action(module)
+
+
+class _LoadThen(importlib.abc.Loader):
+    def __init__(self, loader: importlib.abc.Loader, then: Callable[[ModuleType], None]) -> None:
+        self._loader = loader
+        self._then = then
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._loader
+        if module.__spec__ is not None:
+            module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        self._then(module)

@@ -1,0 +1,99 @@
+"""The one answer to "should I stop waiting?"."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from .._report import Reason
+from .clock import Deadline, Latch
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Why something stops or is aborted. `rank` is where it arose; None means this rank."""
+
+    reason: Reason
+    detail: str = ""
+    rank: int | None = None
+    group: str | None = None
+    operation: str | None = None
+
+
+SIGTERM = Cause(Reason.INTERRUPTED, "SIGTERM")
+
+
+@dataclass(frozen=True)
+class Notice:
+    """What SIGTERM leaves: waits end at `cutoff`, so that the process can be gone at `end`."""
+
+    cutoff: Deadline
+    end: Deadline
+
+
+class Hurry:
+    """Whether the process has had SIGTERM. That is no failure: work goes on while time allows.
+
+    The Process owns it, and all its stop signals share it. Any thread or signal handler may call.
+    """
+
+    def __init__(self) -> None:
+        self.notice = Latch[Notice]()
+        # Set when the signal has asked for an exit, after which no peer is worth waiting for.
+        self.exiting = Latch[Cause]()
+
+    def lapse(self) -> None:
+        """Forgets the signal, because the program has chosen to go on."""
+        if self.notice.is_set:
+            self.notice, self.exiting = Latch(), Latch()
+
+    def is_out_of_time(self) -> bool:
+        notice = self.notice.value
+        return notice is not None and notice.cutoff.passed()
+
+    def wait(self, deadline: Deadline, *latches: Latch[Any]) -> bool:
+        """`deadline.wait(*latches)`, which also ends at the cutoff."""
+        while True:
+            notice = self.notice
+            if notice.value is None:
+                deadline.wait(notice, *latches)
+            else:
+                min(deadline, notice.value.cutoff).wait(*latches)
+            over = deadline.passed() or self.is_out_of_time()
+            if any(latch.is_set for latch in latches):
+                return True
+            if over:
+                return False
+
+
+class StopSignal:
+    """Carries the first failure of a world, and the process's hurry, to every wait.
+
+    A child stops with its parent, and can also be stopped alone. Any thread or signal handler may
+    call. Only `wait` blocks.
+    """
+
+    def __init__(self, hurry: Hurry, parent: StopSignal | None = None) -> None:
+        self.hurry = hurry
+        self.failure = Latch[Cause]()
+        self._failures: list[Latch[Cause]] = [*(parent._failures if parent else ()), self.failure]
+
+    def child(self) -> StopSignal:
+        return StopSignal(self.hurry, self)
+
+    def fail(self, cause: Cause) -> None:
+        """Has no effect if another cause came first."""
+        self.failure.set(cause)
+
+    @property
+    def cause(self) -> Cause | None:
+        """Why to stop now, or None. The world's failure says most, so it comes first."""
+        for latch in (*self._failures, self.hurry.exiting):
+            if latch.is_set:
+                return latch.value
+        return SIGTERM if self.hurry.is_out_of_time() else None
+
+    def wait(self, deadline: Deadline, *latches: Latch[Any]) -> bool:
+        """`deadline.wait(*latches)`, which also ends as soon as there is a cause to stop."""
+        self.hurry.wait(deadline, *latches, *self._failures, self.hurry.exiting)
+        return any(latch.is_set for latch in latches)

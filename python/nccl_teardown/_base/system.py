@@ -1,0 +1,58 @@
+"""The seam to the operating system and the interpreter, which the fast tests replace."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import logging
+import os
+import sys
+import threading
+from typing import NoReturn
+
+from .. import _core
+from . import identity, interpreter, timing
+
+
+class System:
+    """It has no state. Any thread may call, and nothing here waits."""
+
+    this_process = staticmethod(identity.this_process)
+    started_at = staticmethod(identity.started_at)
+    is_running = staticmethod(identity.is_running)
+
+    at_exit = staticmethod(interpreter.at_exit)
+    when_main_thread_ends = staticmethod(interpreter.when_main_thread_ends)
+    other_threads_are_working = staticmethod(interpreter.other_threads_are_working)
+    is_multiprocessing_child = staticmethod(interpreter.is_multiprocessing_child)
+
+    def can_handle_signals(self) -> bool:
+        return threading.current_thread() is threading.main_thread()
+
+    def has_stuck_communicators(self) -> bool:
+        return _core.Communicator.unfinished() > 0
+
+    def replace_exit_0(self, code: int) -> None:
+        """From now on, a process that would exit with 0 exits with `code`."""
+        _core.fail_exit(code)
+
+    def arm_exit_timer(self, limit: float, code: int) -> None:
+        """Ends the process in `limit` seconds. The earliest deadline and the latest code hold."""
+        _core.arm_exit_timer(limit, code)
+
+    def prepare_for_exit_timer(self, limit: float) -> None:
+        """The timer ends the process without Python, so output and stacks must be out before."""
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+        with contextlib.suppress(Exception):
+            delay = max(limit - timing.STACK_DUMP_LEAD, timing.FIRST_POLL)
+            faulthandler.dump_traceback_later(delay, file=2)
+
+    def exit_now(self, code: int) -> NoReturn:
+        """Ends the process from any thread, without letting the main thread go on."""
+        _core.arm_exit_timer(timing.FLUSH_LIMIT, code)
+        for flush in (sys.stdout.flush, sys.stderr.flush, logging.shutdown):
+            with contextlib.suppress(Exception):
+                flush()
+        os._exit(code)

@@ -1,0 +1,141 @@
+"""Every duration that the package chooses, in seconds, with its reason.
+
+The functions at the end add them up to the longest time that each public call can take.
+tests/unit/test_timing.py checks the inequalities that the reasons rely on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+# Defaults of public options.
+
+TEARDOWN_TIMEOUT = 30.0  # Many times what a healthy teardown takes.
+PEER_TIMEOUT = 600.0  # torch's default for an NCCL collective, so the wait of a final barrier.
+SAVE_TIMEOUT = 600.0  # A save may have collectives in it, so it gets as long as one of those.
+PREEMPT_TIMEOUT = 25.0  # Less than LAUNCHER_KILL_DELAY, so that our end comes before SIGKILL.
+EXIT_TIMEOUT = 30.0  # After a failure, for the program's threads and atexit handlers.
+
+# Set by others.
+
+LAUNCHER_KILL_DELAY = 30.0  # From SIGTERM to SIGKILL, in torchrun, DeepSpeed and Slurm.
+NCCL_PROXY_POLL = 0.5  # Every free joins a thread that sleeps in a poll this long.
+RESTART_THREAD_LIMIT = 10.0  # What Megatron's in-process restart gives its clean-up thread.
+
+# Waiting.
+
+FOREVER = 1e8  # Longer than any job, and short enough for every clock that a wait is handed to.
+STORE_WAIT = 20 * 86400.0  # torch keeps a store's timeout as 32 bits of milliseconds.
+SIGNAL_SLICE = 0.1  # A signal that another thread took does not wake the main thread.
+FIRST_POLL = 0.002  # Where nothing can wake a waiter, it looks again after this at first,
+LONGEST_POLL = 0.05  # and after this at most.
+
+# One teardown of process groups. These fall inside `timeout`.
+
+ABORT_RESERVE = 5.0  # The most that the default `grace` leaves for the abort: ten NCCL polls.
+RETURN_MARGIN = 0.05  # Kept back for clearing torch's registries and returning.
+VOTE_LEAD = 0.25  # The drain ends this early, so that the vote reaches peers within their grace.
+IDLE_DEVICE = 0.05  # An idle device says so within this, unless the host is busy.
+IDLE_DEVICE_BUSY_HOST = 0.12  # With no pending work on record, the device gets this long.
+DRAIN_LOOK = 0.25  # Between looks at the flight recorder, and the time that one look gets.
+FLAG_LIMIT = 0.5  # Frees are held back this long for an abort that has not raised its flag.
+GLOO_MOMENT = 0.5  # Gloo drains after the verdict, and gets this even if the verdict came late.
+GLOO_CLOSING_RECEIVE = 0.001  # The shortest timeout that Gloo takes for one.
+GRAPH_RESET = 0.5  # A slower reset goes on beside the rest, which it may be waiting for.
+GRAPH_PATIENCE = 2.0  # A free that takes several NCCL polls may be waiting for a CUDA graph.
+STOCK_PATIENCE = 2.0  # A peer is missing this long before we look for it in torch's own destroy.
+PEER_LOOK = 0.25  # Between looks for such peers, and for peers that are not guarded.
+WORLD_LOOK = 1.0  # Between a subgroup's looks at whether a peer has aborted the whole world.
+STORE_PATIENCE = 0.5  # What a store that has stopped answering may cost, at each point it can.
+SHORTEST_STORE_PATIENCE = 0.05  # Even with no time left, a healthy store gets to give its verdict.
+HOST_LINGER = 2.0  # The store's host stays this long for ranks that have yet to read.
+DROP_LIMIT = 1.0  # For the destructors of freed groups, which go on in the background after it.
+LOG_LEVEL_LOCK = 1.0  # For another thread to restore torch's log level, which takes milliseconds.
+FAILING_SUBGROUP_GRACE = 2.0  # During an exception the peers may be blocked, and never vote.
+# This alone comes on top of `timeout`, and only if the teardown's own thread is stuck in torch.
+BACKSTOP = 0.25
+
+# The monitor.
+
+LATE = 0.5  # A rank that has waited this long for its peers asks for signs of life.
+HEARTBEAT = 1.0  # Between two signs of life.
+WATCH_LEASE = 30.0  # Ranks give signs of life for this long after each such request,
+WATCH_RENEWAL = 10.0  # and a rank that is still waiting repeats it after this.
+SHORTEST_SILENCE = 5.0  # A rank that is silent for less has only missed a few heartbeats.
+CONNECT_LIMIT = 30.0  # For a new connection to the store, whose server may be asking DNS.
+FIRST_RECONNECT = 0.1  # The pause after a lost connection. It doubles with each failure,
+LONGEST_RECONNECT = 5.0  # up to this.
+NEWS_POLL = 0.2  # Between looks at a FileStore or HashStore, where no wait can be woken.
+MONITOR_END = 0.25  # For a monitor that has been told to stop to say so in the store.
+
+# The end of a job.
+
+POST_LIMIT = 1.0  # For a failure to reach the store.
+FATAL_NEWS = 2.0  # A peer that aborted over an exception gets this to say that it was fatal.
+QUICK_HOOK = 0.05  # Even with no time left, a hook that needs none gets to end.
+STUCK_DEVICE = 2.0  # After a failure, a device that is busy this long is waiting for a peer.
+FINALIZE_LIMIT = 8.0  # For the interpreter to exit while a free or a hook is stuck.
+FLUSH_LIMIT = 1.0  # Flushing before an immediate exit can block on a full pipe.
+STACK_DUMP_LEAD = 0.1  # The stacks are dumped this long before the exit timer fires.
+
+# SIGTERM. The shares are parts of `preempt_timeout`, counted from the signal.
+
+SIGTERM_POLL = 0.2  # Only a native handler sees the signal while the main thread is blocked.
+BLOCKED_MAIN_THREAD = 1.0  # With no handler of the program's, for Python to run ours.
+HANDLER_SHARE = 0.25  # After this, a side thread calls the program's handler.
+BLOCKED_SHARE = 0.5  # After this, a main thread that has still not seen the signal is given up.
+LAPSE_SHARE = 0.7  # A program that is still going has chosen to, and is in no hurry any more.
+ABORT_SHARE = 0.25  # The last part, up to ABORT_RESERVE, is for the abort: waits end before it.
+SIDE_HANDLER_SHARE = 0.9  # A handler on a side thread is waited for until this.
+LAST_SHARE = 0.95  # A side thread ends the process, while there is time to write the report.
+TEARDOWN_SHARE = 0.9  # Of the time that is left, a teardown takes this much at most.
+
+# Initializing again.
+
+MARK_LIMIT = 10.0  # For the last world's mark to reach the store.
+KEEP_SERVING = 30.0  # A peer that is ahead may have connected for the next init already.
+FILE_DELETION = 1.0  # The store's file stays while any rank holds a group of the last world.
+
+# Frameworks.
+
+MEGATRON_RESTART = 8.0  # Less than RESTART_THREAD_LIMIT.
+MEGATRON_CALLBACKS = 1.0  # Teardown callbacks that take longer may be waiting for a peer.
+MEGATRON_FAILED_SHARE = 0.2  # Of grace, for those callbacks once the job is known to have failed.
+LIGHTNING_DEVICE = 5.0  # After an exception, for a healthy step's kernels to end.
+
+# Not a duration, but it bounds one: how often hooks may add hooks that add hooks.
+HOOK_ROUNDS = 8
+
+
+def worst_hooks(functions: Sequence[float], saves: Sequence[float]) -> float:
+    """One round of the queue, given the timeouts of its functions and of its tracked saves.
+
+    Functions run in turn. Saves are in flight together, so only the longest counts.
+    """
+    quick = QUICK_HOOK * (len(functions) + len(saves))
+    return sum(functions) + max(saves, default=0) + quick
+
+
+def worst_destroy(timeout: float, peer_timeout: float = 0, hooks: float = 0) -> float:
+    """`destroy_process_group`. A raw communicator's `destroy`, `abort` and `teardown` take
+    `timeout` alone. `install`, `before_teardown` and `track` do not wait."""
+    return hooks + peer_timeout + timeout + BACKSTOP
+
+
+def worst_release() -> float:
+    """`uninstall`, entering a guard, and what a new world adds to `init_process_group` for
+    letting go of the last one. A re-init can add MARK_LIMIT and FILE_DELETION."""
+    return MONITOR_END
+
+
+def worst_patched_destroy(timeout: float, peer_timeout: float, hooks: float = 0) -> float:
+    """torch's `destroy_process_group` under `install`, a guard or the runner."""
+    return worst_destroy(timeout, peer_timeout, hooks) + FATAL_NEWS + worst_release()
+
+
+def worst_guard_exit(timeout: float, peer_timeout: float, hooks: float = 0) -> float:
+    """Leaving a guard. A success that turns into a failure goes through both paths. After SIGTERM,
+    `preempt_timeout` bounds all of it."""
+    success = worst_destroy(timeout, peer_timeout, hooks) + FATAL_NEWS
+    failure = POST_LIMIT + worst_destroy(timeout) + HOST_LINGER
+    return success + failure + worst_release()

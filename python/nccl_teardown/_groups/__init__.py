@@ -1,1 +1,0 @@
-"""torch process groups, torn down through torch's own methods."""

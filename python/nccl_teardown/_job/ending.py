@@ -1,0 +1,98 @@
+"""The one way into a teardown of process groups. Its callers differ only in their request."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+from .._base import interpreter, timing
+from .._base.arguments import Modes, Seconds
+from .._report import HookResult, Report, log
+from .._world.request import Hooks, Request
+from .._world.world import Ending
+from .process import Process, current
+
+
+def end(process: Process, request: Request) -> Ending:
+    """Runs the hooks if the request is for the world, and then tears its groups down."""
+    began = process.clock.now()
+    process.watch_exit()
+    hooks: list[HookResult] = []
+    if request.whole_world and request.hooks is Hooks.RUN:
+        hooks = process.run_hooks(success=request.error is None)
+    if notice := process.sigterm.notice():
+        left = timing.TEARDOWN_SHARE * notice.end.remaining()
+        request = dataclasses.replace(request, budget=request.budget.within(left))
+
+    world = process.world()  # Only now, since a hook may have ended it.
+    ending = Ending(Report(earlier_leaks=process.context.leaks.count()))
+    if world is not None:
+        ending = world.tear_down(request, process.hooks.still_running)
+    if world is not None and request.whole_world:
+        if request.hooks is Hooks.PUT_OFF:
+            well = request.error is None and not world.stop.failure.is_set
+            process.hooks.put_off(success=well and ending.report.clean)
+        if process.job is None:
+            process.let_go_of_past_world(wait=False)
+        elif not (world.is_needed_after_teardown() or world.is_being_torn_down()):
+            world.close(wait=False)
+
+    report = dataclasses.replace(ending.report, hooks=hooks, seconds=process.clock.now() - began)
+    process.exit.note_report(report)
+    return Ending(report, ending.aborted_for_peer)
+
+
+def end_for_caller(process: Process, request: Request) -> Ending:
+    """`end`, for a call that the program makes itself, perhaps while it handles an exception."""
+    # Only the world takes that exception for its cause. Code often tears a subgroup down inside an
+    # `except`, and carries on.
+    if request.whole_world and request.error is None:
+        request = dataclasses.replace(request, error=interpreter.handled_failure())
+    ending = end(process, request)
+    if skipped := [hook.name for hook in ending.report.hooks if hook.status == "skipped"]:
+        # The exception may yet be caught, and then nothing else would tell of this until the exit.
+        log(logging.WARNING, None, f"skipped because of an error: {', '.join(skipped)}")
+    return ending
+
+
+def destroy_process_group(
+    group: Any = None,
+    *,
+    timeout: Seconds = 30,
+    grace: Seconds | None = None,
+    mode: Modes = "auto",
+    error: BaseException | None = None,
+    peer_timeout: Seconds | None = None,
+    graphs: Iterable[Any] = (),
+    wake_proxies: bool = False,
+) -> Report:
+    """Tears down one torch process group, a sequence of them, or the world, within `timeout`.
+
+    A group is destroyed if all its members arrive within `grace` with their work done and ask for
+    that; otherwise all of them abort it. `mode` is "auto", "destroy", "abort", or a mapping from
+    groups to these. "auto" aborts at once after an error: `error`, a peer's, or for the world the
+    exception being handled. `graphs` are CUDA graphs to reset first.
+
+    Two waits come before the deadline starts: the world's hooks, and `peer_timeout` for late peers.
+    Trouble goes into the report. Only wrong arguments raise, and then nothing has been touched.
+    """
+    process = current()
+    request = Request.checked(
+        process.torch,
+        group,
+        timeout=timeout,
+        grace=grace,
+        mode=mode,
+        error=error,
+        peer_timeout=peer_timeout,
+        graphs=graphs,
+        wake_proxies=wake_proxies,
+    )
+    if process.world_is_inherited():
+        raise RuntimeError(
+            "these process groups were inherited across a fork; "
+            "only the process that made them may tear them down"
+        )
+    return end_for_caller(process, request).report

@@ -1,0 +1,294 @@
+"""The owner of all that the package keeps for one process. It is the only mutable global."""
+
+from __future__ import annotations
+
+import contextvars
+import os
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from .._base import timing
+from .._base.clock import Latch
+from .._base.patching import Patches, PatchSets
+from .._base.stop import StopSignal
+from .._report import HookResult, lost_saves
+from .._torch.registries import Group
+from .._world.context import Context
+from .._world.handover import Handover
+from .._world.world import World
+from .exit_status import ExitStatus
+from .hook_queue import HookQueue, Occasion
+from .hooks import Hook, Work
+from .options import Options
+from .signals import SigtermHandler
+
+_INTEGRATION = "integration "
+
+
+class OpenJob(Protocol):
+    """What the process needs from a guard's or the runner's job."""
+
+    options: Options
+    owns_process: bool
+
+    def note_world(self, world: World) -> None: ...
+    def note_hook(self, result: HookResult) -> None: ...
+    def conclude_from_side(self, error: BaseException) -> None: ...
+
+
+class Process:
+    """Any thread or signal handler may call. Only `run_hooks` waits for long.
+
+    The lock guards who is in charge: the jobs, the installed options and the patches. No teardown
+    thread takes it, so a signal handler that interrupts its holder can still tear down. The child
+    of a fork gets a Process of its own, which inherits only the patches and the options.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self.context, self.clock, self.torch = context, context.clock, context.torch
+        self.hooks = HookQueue(context, self._hook_ended)
+        self.exit = ExitStatus(context.system, self.hooks.not_run)
+        self.sigterm = SigtermHandler(context, self.exit, self.device)
+        self.handover = Handover(context)
+        # While a thread has a list here, the patched destroy adds subgroups to it and frees none.
+        self.collected_groups = contextvars.ContextVar[list[Any] | None]("groups", default=None)
+        # Set around a framework's clean-up by a caller that knows that the job has failed.
+        self.known_failure = contextvars.ContextVar[BaseException | None]("failure", default=None)
+        self._lock = threading.RLock()
+        self._patches = PatchSets()
+        self._installed: Options | None = None
+        self._jobs: tuple[OpenJob, ...] = ()
+        self._worlds = weakref.WeakKeyDictionary[Group, World]()
+        self._last_world: World | None = None
+        self._inherited: Group | None = None
+        self._watches_exit, self._watches_main_thread = Latch[None](), Latch[None]()
+        self._main_thread_code: int | None = None
+        self._is_current = True
+
+    def is_current(self) -> bool:
+        """False for the parent's Process in the child of a fork."""
+        return self._is_current
+
+    def child(self) -> Process:
+        """The Process for the child of a fork."""
+        self._is_current = False
+        self.sigterm.restore()
+        child = Process(Context())
+        child._patches, child._installed = self._patches, self._installed
+        child._inherited = self.torch.world()
+        child.handover.inherit(self.handover)
+        # The parent's connections and groups must not be closed by the child's garbage collector.
+        self.torch.leak(self)
+        return child
+
+    # Worlds.
+
+    def world_is_inherited(self) -> bool:
+        return self._inherited is not None and self.torch.world() is self._inherited
+
+    def world(self) -> World | None:
+        """The owner of torch's default group. None if there is none, or it is the parent's."""
+        group = self.torch.world()
+        if group is None or group is self._inherited:
+            return None
+        world = self._worlds.get(group)
+        if world is None:
+            world = self._worlds.setdefault(group, World(self.context, self.handover, group))
+        if world is not (previous := self._last_world):
+            self._last_world = world
+            self.hooks.new_attempt()
+            if previous is not None:
+                previous.close(wait=False)
+        return world
+
+    def last_world(self) -> World | None:
+        """Also a world that is gone, while a job is open that may have to tell of its failure."""
+        return self.world() or self._last_world
+
+    def let_go_of_past_world(self, *, wait: bool) -> None:
+        past = self._last_world
+        if past is not None and not past.is_of(self.torch.world()):
+            self._last_world = None
+            past.close(wait=wait)
+
+    def stop_signal(self) -> StopSignal:
+        world = self.last_world()
+        return StopSignal(self.context.hurry) if world is None else world.stop
+
+    def device(self) -> int | None:
+        world = self.last_world()
+        return self.torch.current_device() if world is None else world.device()
+
+    def is_side_thread(self) -> bool:
+        """Whether the caller is a restart or a watchdog, and not the thread that trains."""
+        world = self.last_world()
+        trains = world is not None and world.is_training_thread()
+        return not (trains or threading.current_thread() is threading.main_thread())
+
+    def world_changed(self) -> None:
+        """Call when torch has gained or lost its default group. A teardown's thread may call."""
+        if self.torch.world() is None:
+            if (past := self._last_world) is not None:
+                past.group_unregistered()
+        elif self.options is not None:
+            self._supervise()
+
+    def _supervise(self) -> None:
+        with self._lock:
+            options = self.options
+            if options is None:
+                if self._last_world is not None:
+                    self._last_world.withdraw()
+            elif world := self.world():
+                world.note_training_thread()
+                world.start_monitor(silence=2 * options.teardown_timeout)
+                for job in self._jobs:
+                    job.note_world(world)
+
+    # Who is in charge.
+
+    @property
+    def jobs(self) -> tuple[OpenJob, ...]:
+        """Outermost first. There are two only for a guard inside the runner."""
+        return self._jobs
+
+    @property
+    def job(self) -> OpenJob | None:
+        return jobs[-1] if (jobs := self._jobs) else None
+
+    @property
+    def options(self) -> Options | None:
+        """None while nothing is guarded or installed, and then the patches do nothing."""
+        return self._installed if (job := self.job) is None else job.options
+
+    def open_job(self, job: OpenJob, patch_torch: Callable[[Patches], None]) -> bool:
+        """False if another job is in charge. Only the runner's makes way for a second."""
+        with self._lock:
+            if self._jobs and not self._jobs[-1].owns_process:
+                return False
+            self.apply_patches({"torch": patch_torch})
+            self.watch_exit()
+            self.let_go_of_past_world(wait=True)  # Its failure is not this job's.
+            self.hooks.new_attempt()
+            self._jobs += (job,)
+            self._supervise()
+            return True
+
+    def close_job(self, job: OpenJob) -> None:
+        with self._lock:
+            self.let_go_of_past_world(wait=True)
+            self._jobs = tuple(other for other in self._jobs if other is not job)
+            self._unpatch_if_idle()
+
+    def install(
+        self,
+        options: Options,
+        patch_torch: Callable[[Patches], None],
+        integrations: Mapping[str, Callable[[Patches], None]],
+    ) -> None:
+        """Applies each integration once. If one cannot attach, nothing is changed."""
+        with self._lock:
+            named = {_INTEGRATION + name: patch for name, patch in integrations.items()}
+            self.apply_patches({**named, "torch": patch_torch})
+            self.watch_exit()
+            self._installed = options
+            self._supervise()
+
+    def add_integration(self, name: str, patch: Callable[[Patches], None]) -> None:
+        self.apply_patches({_INTEGRATION + name: patch})
+
+    def uninstall(self) -> None:
+        with self._lock:
+            self._patches.undo(n for n in self._patches.names() if n.startswith(_INTEGRATION))
+            self._installed = None
+            self._unpatch_if_idle()
+            if not self._jobs:
+                self.handover.disable()
+
+    def apply_patches(self, makers: Mapping[str, Callable[[Patches], None]]) -> None:
+        with self._lock:
+            self._patches.apply(makers)
+
+    def _unpatch_if_idle(self) -> None:
+        if self.options is None:
+            self._patches.undo(["torch"])
+            self._supervise()
+
+    # Hooks.
+
+    def add_hook(self, work: Work) -> Hook:
+        self.watch_exit()
+        if self._watches_main_thread.set(None):
+            self.context.system.when_main_thread_ends(self._main_thread_ended)
+        return self.hooks.add(work)
+
+    def run_hooks(self, *, success: bool, **how: bool) -> list[HookResult]:
+        """`how` holds the other fields of an Occasion."""
+        self.sigterm.notice()
+        patience = (self.options or Options()).preempt_timeout
+        return self.hooks.run(Occasion(success, self.stop_signal(), self.device(), patience, **how))
+
+    def _hook_ended(self, result: HookResult) -> None:
+        if lost_saves([result]):
+            self.exit.note_lost(result)
+        for job in self._jobs:
+            job.note_hook(result)
+
+    # The exit. CONTRIBUTING.md gives the order of these steps.
+
+    def watch_exit(self) -> None:
+        """Call before starting anything that might still be stuck at exit."""
+        if self._watches_exit.set(None):
+            self.context.system.at_exit(self._run_last_hooks, self._after_atexit)
+
+    def _main_thread_ended(self, code: int | None) -> None:
+        system, self._main_thread_code = self.context.system, code
+        if code:
+            self.exit.note(program=code)
+        is_child = system.is_multiprocessing_child()
+        # Executors stop taking work after this, so saves cannot wait for the other threads.
+        self._run_last_hooks(saves_only=not is_child and system.other_threads_are_working())
+        if is_child and not (code or self._jobs) and self.exit.code_in_place_of_0():
+            self.exit.note(program=0)
+            self.exit.exit_now()
+        if self.hooks.still_running():  # Python may be about to wait for that save's thread.
+            self.exit.bound(timing.FINALIZE_LIMIT)
+
+    def _run_last_hooks(self, *, saves_only: bool = False) -> None:
+        if self.hooks.not_run():
+            code, saves_only = self._main_thread_code, saves_only or bool(self._jobs)
+            self.run_hooks(
+                success=not code, saves_only=saves_only, at_exit=True, unsure=code is None
+            )
+
+    def _after_atexit(self) -> None:
+        """The timer starts only now, so that a slow upload in an atexit handler is not cut off."""
+        world = self._last_world
+        if world is not None:
+            world.close()
+        self.exit.enforce()
+        if (
+            self.context.leaks.any_stuck()
+            or self.hooks.still_running()
+            or self.context.system.has_stuck_communicators()
+            or (world is not None and world.is_being_torn_down())
+        ):
+            self.exit.bound(timing.FINALIZE_LIMIT)
+
+
+_process = Process(Context())
+
+
+def current() -> Process:
+    return _process
+
+
+def _after_fork() -> None:
+    global _process
+    _process = _process.child()
+
+
+# At import, because a fork can come before the first call. It does nothing in this process.
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,219 @@
+"""SIGTERM: the program's own handler still runs, and the end comes in time even if it cannot."""
+
+from __future__ import annotations
+
+import logging
+import signal
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, Protocol
+
+from .. import _core
+from .._base import timing
+from .._base.background_call import BackgroundCall
+from .._base.clock import Deadline, Latch
+from .._base.patching import Function, Patches
+from .._base.stop import SIGTERM, Notice
+from .._errors import describe, exit_code
+from .._report import log
+from .._world.context import Context
+from .exit_status import SIGTERM_EXIT_CODE, ExitStatus
+from .options import Options
+
+
+class Preemptible(Protocol):
+    """What the handler needs from a job."""
+
+    options: Options
+    owns_process: bool
+
+    def defers_exits(self) -> bool: ...
+    def is_left_to_atexit(self) -> bool: ...
+    def end_for_sigterm(self, code: int, *, overdue: bool) -> None: ...
+
+
+class SigtermHandler:
+    """The Process owns it. It chains the program's handler, also one that is set later.
+
+    `add` is for the main thread. The innermost job's `preempt_timeout` holds. The handler only sets
+    the hurry and calls the program's handler. Python runs handlers on the main thread alone, so a
+    watcher takes over when that thread is blocked in native code, and asks the job to end.
+    """
+
+    def __init__(
+        self, context: Context, exit_status: ExitStatus, device: Callable[[], int | None]
+    ) -> None:
+        self._context, self._clock, self._hurry = context, context.clock, context.hurry
+        self._exit, self._device = exit_status, device
+        self._jobs: list[Preemptible] = []
+        self._patches = Patches()
+        self._set_handler: Function = signal.signal
+        self._theirs: Any = signal.SIG_DFL
+        self._handled, self._removed = Latch[None](), Latch[None]()
+        self._called_from_side = False
+        # The exit that the signal asked for. A job that is ending keeps it here until it is done.
+        self._asked: SystemExit | None = None
+
+    def add(self, job: Preemptible) -> None:
+        if job in self._jobs or not self._context.system.can_handle_signals():
+            return
+        if self._jobs:
+            self._jobs = [*self._jobs, job]
+            self._tell_native_timer()
+            return
+        self._set_handler, theirs = signal.signal, signal.getsignal(signal.SIGTERM)
+        if theirs is None:  # It was set from C, so it cannot be chained.
+            return
+        _core.forget_sigterm()
+        self._handled, self._removed, self._asked = Latch(), Latch(), None
+        self._jobs = [job]
+        self._chain(theirs)
+        self._patches.wrap(signal, "signal", self._signal)
+        self._patches.wrap(signal, "getsignal", self._getsignal)
+        removed = self._removed
+        BackgroundCall(self._clock, "sigterm", lambda: self._watch(removed))
+
+    def remove(self, job: Preemptible) -> SystemExit | None:
+        """Returns the exit that the signal asked for while the job was open, if it did."""
+        if job not in self._jobs:
+            return None
+        if self._jobs == [job]:
+            self.restore()
+            _core.acknowledge_sigterm()
+            self._hurry.lapse()
+        else:
+            self._jobs = [other for other in self._jobs if other is not job]
+            self._tell_native_timer()
+        return self._asked
+
+    def restore(self) -> None:
+        """Also for the child of a fork, which must die of SIGTERM as it would without us."""
+        if self._jobs:
+            self._removed.set(None)
+            self._patches.undo()
+            ours = signal.getsignal(signal.SIGTERM) == self._handle
+            if ours and self._context.system.can_handle_signals():
+                self._set_handler(signal.SIGTERM, self._theirs)
+            self._jobs = []
+
+    def exit_asked_for(self) -> SystemExit | None:
+        return self._asked if self._jobs else None
+
+    def notice(self) -> Notice | None:
+        """What the signal leaves, if it has come. Sets the hurry, if nobody has yet."""
+        jobs = self._jobs
+        if jobs and (age := _core.sigterm_age()) >= 0:
+            limit = jobs[-1].options.preempt_timeout
+            end = self._clock.after(limit - age)
+            reserve = min(limit * timing.ABORT_SHARE, timing.ABORT_RESERVE)
+            self._hurry.notice.set(Notice(end.shifted(-reserve), end))
+        return self._hurry.notice.value
+
+    # The handler.
+
+    def _is_fatal(self) -> bool:
+        """Whether the process is to end even if the program's handler returns."""
+        return not callable(self._theirs) or any(job.owns_process for job in self._jobs)
+
+    def _tell_native_timer(self) -> None:
+        fatal = self._jobs and self._is_fatal()
+        _core.watch_sigterm(self._jobs[-1].options.preempt_timeout if fatal else timing.FOREVER)
+
+    def _chain(self, theirs: Any) -> None:
+        self._set_handler(signal.SIGTERM, theirs if theirs == signal.SIG_IGN else self._handle)
+        self._theirs = theirs
+        self._tell_native_timer()
+
+    def _signal(self, original: Function, signalnum: int, handler: Any) -> Any:
+        valid = callable(handler) or handler in (signal.SIG_DFL, signal.SIG_IGN)
+        if signalnum != signal.SIGTERM or not valid:
+            return original(signalnum, handler)
+        previous = self._theirs
+        self._chain(handler)
+        return previous
+
+    def _getsignal(self, original: Function, signalnum: int) -> Any:
+        handler = original(signalnum)
+        return self._theirs if handler == self._handle else handler
+
+    def _handle(self, signalnum: int, frame: FrameType | None) -> None:
+        _core.acknowledge_sigterm()
+        self.notice()
+        job, theirs = self._jobs[-1] if self._jobs else None, self._theirs
+        if job and job.is_left_to_atexit() and not callable(theirs):
+            return  # Python would ignore a SystemExit now, so the watcher ends the process.
+        self._handled.set(None)
+        if self._called_from_side:
+            self._called_from_side = False
+            return
+        try:
+            if callable(theirs):
+                theirs(signalnum, frame)
+            elif self._asked is None:  # A second signal must not cut the first one's end short.
+                self._asked = SystemExit(SIGTERM_EXIT_CODE)
+                raise self._asked
+        except SystemExit as request:
+            if not (job and job.defers_exits()):
+                raise
+            self._asked = request
+            if exit_code(request):
+                self._hurry.exiting.set(SIGTERM)
+
+    # The watcher.
+
+    def _watch(self, removed: Latch[None]) -> None:
+        while not self._clock.after(timing.SIGTERM_POLL).wait(removed):
+            if (jobs := self._jobs) and (notice := self.notice()):
+                _core.acknowledge_sigterm()
+                self._see_it_through(notice.end, jobs[-1].options.preempt_timeout, removed)
+
+    def _see_it_through(self, end: Deadline, limit: float, removed: Latch[None]) -> None:
+        def at(share: float) -> Deadline:
+            return end.shifted((share - 1) * limit)
+
+        theirs, fatal = self._theirs, self._is_fatal()
+        if fatal:
+            self.bound_exit(end)
+        patience = at(timing.HANDLER_SHARE)
+        if not callable(theirs):
+            patience = patience.within(timing.BLOCKED_MAIN_THREAD)
+        if not patience.wait(self._handled):
+            code: int | None = SIGTERM_EXIT_CODE
+            if callable(theirs):
+                code = self._call_from_side(theirs, at(timing.SIDE_HANDLER_SHARE))
+            if code is not None or (fatal and not at(timing.BLOCKED_SHARE).wait(self._handled)):
+                log(logging.WARNING, None, "SIGTERM came while the main thread was blocked")
+                self._end_job(end, SIGTERM_EXIT_CODE if code is None else code, overdue=False)
+        if at(timing.LAST_SHARE if fatal else timing.LAPSE_SHARE).wait(removed):
+            return
+        if fatal:
+            log(logging.ERROR, None, f"still running {limit:g} s after SIGTERM")
+            self._end_job(end, SIGTERM_EXIT_CODE, overdue=True)
+        elif not any(job.defers_exits() for job in self._jobs):  # The program has chosen to go on.
+            self._handled = Latch()
+            _core.forget_sigterm()
+            self._hurry.lapse()
+
+    def bound_exit(self, end: Deadline) -> None:
+        self._exit.note(preempted=True)
+        self._exit.bound(end.remaining())
+
+    def _end_job(self, end: Deadline, code: int, *, overdue: bool) -> None:
+        self.bound_exit(end)
+        if jobs := self._jobs:
+            jobs[-1].end_for_sigterm(code, overdue=overdue)
+
+    def _call_from_side(self, theirs: Function, deadline: Deadline) -> int | None:
+        """Runs the program's handler on a side thread. Returns the exit code that it asked for."""
+
+        def handle() -> None:
+            self._context.torch.try_to_bind(self._device())
+            theirs(signal.SIGTERM, None)
+
+        self._called_from_side = True
+        call = BackgroundCall(self._clock, "handler", handle)
+        if not deadline.wait(call.ended) or call.error is None:
+            return None
+        if not isinstance(call.error, SystemExit):
+            log(logging.ERROR, None, f"the SIGTERM handler raised {describe(call.error)}")
+        return exit_code(call.error)

@@ -1,0 +1,1 @@
+"""Every private torch name that the package uses. It is the program that imports torch."""

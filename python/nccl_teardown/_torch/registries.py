@@ -1,0 +1,137 @@
+"""torch's tables of process groups.
+
+A name that every supported version has goes through `need`, which fails clearly. The others are
+used where they exist.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+Group = Any
+Backend = Any
+Store = Any
+
+C10D = "torch.distributed.distributed_c10d"
+_BY_GROUP = (
+    "pg_map",
+    "pg_names",
+    "pg_group_ranks",
+    "pg_backend_config",
+    "pg_to_tag",
+    "pg_coalesce_state",
+)
+
+
+def need(owner: object, name: str) -> Any:
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        version = sys.modules["torch"].__version__
+        raise RuntimeError(
+            f"nccl-teardown does not support torch {version}: it has no "
+            f"{getattr(owner, '__name__', type(owner).__name__)}.{name}"
+        ) from None
+
+
+def c10d() -> Any:
+    return sys.modules[C10D]
+
+
+def registry(name: str) -> Any:
+    return need(need(c10d(), "_world"), name)
+
+
+def native() -> Any:
+    return need(sys.modules["torch"]._C, "_distributed_c10d")
+
+
+def check_support() -> None:
+    """Raises now, before anything is touched, for what clearing the registries will need."""
+    for name in (*_BY_GROUP, "tags_to_pg", "group_count"):
+        registry(name)
+    for name in (
+        "_update_default_pg",
+        "_unregister_process_group",
+        "_unregister_all_process_groups",
+        "_new_process_group_helper",
+    ):
+        need(c10d(), name)
+
+
+def world() -> Group | None:
+    module = sys.modules.get(C10D)
+    return registry("default_pg") if hasattr(module, "_world") else None
+
+
+def groups() -> list[Group]:
+    return list(registry("pg_map")) if world() is not None else []
+
+
+def is_group(value: object) -> bool:
+    return C10D in sys.modules and isinstance(value, c10d().ProcessGroup)
+
+
+def is_non_member(value: object) -> bool:
+    """Whether it is what new_group returns on a rank that is not in the group."""
+    return (
+        C10D in sys.modules
+        and isinstance(value, int)
+        and value == c10d().GroupMember.NON_GROUP_MEMBER
+    )
+
+
+def name_of(group: Group) -> str:
+    return str(registry("pg_names")[group])
+
+
+def ranks_of(group: Group) -> list[int]:
+    return list(registry("pg_group_ranks")[group])
+
+
+def backends_of(group: Group) -> list[Backend]:
+    """Empty for a group that is implemented in Python."""
+    found = {}
+    for device in need(group, "_device_types"):
+        backend = need(group, "_get_backend")(device)
+        backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL
+        found[id(backend)] = backend
+    return list(found.values())
+
+
+def is_instance(backend: Backend, *class_names: str) -> bool:
+    classes = (getattr(native(), name, None) for name in class_names)
+    return any(cls is not None and isinstance(backend, cls) for cls in classes)
+
+
+def forget(doomed: Iterable[Group], *, whole_world: bool) -> list[object]:
+    """Takes groups out of torch's registries. Returns what the caller must drop with care."""
+    module = c10d()
+    recorders = getattr(module._world, "pg_flight_recorder_hooks", {})
+    held: list[object] = []
+    for group in doomed:
+        name = registry("pg_names").get(group)
+        held += [registry(table).pop(group, None) for table in _BY_GROUP]
+        held.append(recorders.pop(group, None))
+        for tagged in registry("tags_to_pg").values():
+            tagged[:] = [other for other in tagged if other is not group]
+        if name is not None and not whole_world:
+            module._unregister_process_group(name)
+    if whole_world:
+        registry("tags_to_pg").clear()
+        module._unregister_all_process_groups()
+        module._world.group_count = 0
+        module._update_default_pg(None)  # Last, since another thread may then initialize again.
+    return held
+
+
+def release_extras(names: Iterable[str], held: Iterable[object]) -> None:
+    """What newer versions of torch also do for a destroyed group. May wait for the device."""
+    for item in held:
+        if is_instance(item, "FlightRecorderHook") and hasattr(item, "remove"):
+            item.remove()
+    if release := getattr(native(), "_release_nvshmem_team_pool", None):
+        for name in names:
+            release(name)

@@ -1,0 +1,51 @@
+"""All that the layers above ask of torch, as one object, which the fast tests replace."""
+
+from __future__ import annotations
+
+import threading
+
+from .. import _core
+from . import attachment, devices, flight_recorder, gloo, graphs, nccl, registries, stock_peers
+from .stores import WorldStore, with_prefix
+from .target import Target
+
+
+class Torch:
+    """The Process owns it. Each function's own docstring says whether it can block."""
+
+    world = staticmethod(registries.world)
+    groups = staticmethod(registries.groups)
+    name_of = staticmethod(registries.name_of)
+    is_group = staticmethod(registries.is_group)
+    is_non_member = staticmethod(registries.is_non_member)
+    check_support = staticmethod(registries.check_support)
+    forget = staticmethod(registries.forget)
+    release_extras = staticmethod(registries.release_extras)
+    target_of = staticmethod(Target.of)
+    leak = staticmethod(_core.leak)
+
+    store_of = staticmethod(WorldStore.of)
+    with_prefix = staticmethod(with_prefix)
+
+    current_device = staticmethod(devices.current)
+    bind = staticmethod(devices.bind)
+    try_to_bind = staticmethod(devices.try_to_bind)
+    synchronize = staticmethod(devices.synchronize_all)
+    pending_work = staticmethod(flight_recorder.pending_work)
+    recorded_error = staticmethod(flight_recorder.recorded_error)
+    live_graphs = staticmethod(graphs.live)
+
+    nccl_library = staticmethod(nccl.library)
+    wait_for_completion_hooks = staticmethod(nccl.wait_for_completion_hooks)
+    free_classic = staticmethod(nccl.free_classic)
+    free_nccl2 = staticmethod(nccl.free_nccl2)
+    free_gloo = staticmethod(gloo.free)
+    stock_peer_waits = staticmethod(stock_peers.waiting_in_destroy)
+
+    watch_groups = staticmethod(attachment.watch_groups)
+    watch_async_saves = staticmethod(attachment.watch_async_saves)
+    watch_init = staticmethod(attachment.watch_init)
+
+    def __init__(self) -> None:
+        # Held while torch's C++ log level, which is one for the process, is changed.
+        self.log_level_lock = threading.Lock()

@@ -1,0 +1,82 @@
+"""torch's c10d stores: which one a world has, and how to get a connection of our own to it."""
+
+from __future__ import annotations
+
+import socket
+import time
+from datetime import timedelta
+
+from .. import _core
+from .._base import timing
+from . import registries
+from .registries import Group, Store
+
+_STAND_IN_PREFIX = "nccl_teardown/namespace"
+
+
+def is_used_by(backend: object) -> bool:
+    return str(backend) not in ("fake", "mpi")
+
+
+def base_of(store: Store) -> Store:
+    while isinstance(store, registries.c10d().PrefixStore):
+        store = store.underlying_store
+    return store
+
+
+def with_prefix(prefix: str, store: Store) -> Store:
+    return registries.c10d().PrefixStore(prefix, store)
+
+
+class WorldStore:
+    """The store that torch gave one world. Holding this keeps its server or its file alive.
+
+    Any thread may call. Only `connect` can block, and it can block for ever.
+    """
+
+    def __init__(self, shared: Store) -> None:
+        import torch.distributed as dist
+
+        self._shared = shared
+        base = base_of(shared)
+        self._address = (base.host, base.port) if isinstance(base, dist.TCPStore) else None
+        self._stand_in: str | None = None
+        self.has_connections = self._address is not None
+        self.path: str | None = base.path if isinstance(base, dist.FileStore) else None
+
+    @classmethod
+    def of(cls, world: Group) -> WorldStore | None:
+        """None for the backends that meet without a store."""
+        backend, store = registries.registry("pg_map")[world]
+        return cls(store) if is_used_by(backend) else None
+
+    def is_hosted_here(self) -> bool:
+        return self._address is not None and self._address[1] in _core.listening_ports()
+
+    def server_started_by_torch(self) -> Store | None:
+        """What to hold to keep the server alive, if init_process_group started it here."""
+        made_by_torch = registries.need(registries.c10d(), "_default_pg_init_method") is not None
+        return base_of(self._shared) if made_by_torch and self.is_hosted_here() else None
+
+    def connect(self) -> Store:
+        """A connection that nobody else has. A store without connections is shared, because a
+        copy of a FileStore would count as one more worker and delete the file early."""
+        import torch.distributed as dist
+
+        if self._address is None:
+            return self._shared
+        # torch would retry a dead server for the store's whole timeout, with a trace each time.
+        socket.create_connection(self._address, timing.CONNECT_LIMIT).close()
+        if hasattr(self._shared, "clone"):
+            return self._shared.clone()
+        # torch 2.7 cannot clone, nor tell a store's prefix, so the ranks agree on a stand-in.
+        if self._stand_in is None:
+            proposal = f"nccl_teardown/{time.time_ns()}"
+            self._stand_in = self._shared.compare_set(_STAND_IN_PREFIX, "", proposal).decode()
+        limit = timedelta(seconds=timing.CONNECT_LIMIT)
+        client = dist.TCPStore(*self._address, timeout=limit, wait_for_workers=False)
+        return with_prefix(self._stand_in, client)
+
+    def as_given_to_init(self, connection: Store) -> Store:
+        """The store without the prefix that torch added for the world group."""
+        return (connection if self._stand_in is None else self._shared).underlying_store

@@ -1,0 +1,54 @@
+"""A process group as a teardown sees it."""
+
+from __future__ import annotations
+
+import enum
+import hashlib
+from dataclasses import dataclass
+
+from . import registries
+from .registries import Backend, Group
+
+
+class Kind(enum.Enum):
+    """Told by class, since the name "nccl" means different backends in different versions."""
+
+    NCCL = enum.auto()
+    NCCL2 = enum.auto()
+    GLOO = enum.auto()
+    OTHER = enum.auto()
+
+    @classmethod
+    def of(cls, backend: Backend) -> Kind:
+        if registries.is_instance(backend, "ProcessGroupNCCL2", "ProcessGroupNCCLLazy"):
+            return cls.NCCL2
+        if registries.is_instance(backend, "ProcessGroupNCCL"):
+            return cls.NCCL
+        return cls.GLOO if registries.is_instance(backend, "ProcessGroupGloo") else cls.OTHER
+
+    @property
+    def is_nccl(self) -> bool:
+        return self in (Kind.NCCL, Kind.NCCL2)
+
+
+@dataclass(eq=False)
+class Target:
+    """`key` is the same on all members, and differs between siblings that share a name."""
+
+    group: Group
+    name: str
+    key: str
+    size: int
+    mode: str
+    backends: list[tuple[Kind, Backend]]
+
+    @classmethod
+    def of(cls, group: Group, mode: str) -> Target:
+        name, ranks = registries.name_of(group), sorted(registries.ranks_of(group))
+        key = hashlib.blake2b(repr((name, ranks)).encode(), digest_size=10).hexdigest()
+        backends = [(Kind.of(backend), backend) for backend in registries.backends_of(group)]
+        return cls(group, name, key, len(ranks), mode, backends or [(Kind.OTHER, group)])
+
+    @property
+    def uses_nccl(self) -> bool:
+        return any(kind.is_nccl for kind, _ in self.backends)

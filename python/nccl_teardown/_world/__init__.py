@@ -1,0 +1,1 @@
+"""One default process group: its store, its peers, and the teardown of its groups."""

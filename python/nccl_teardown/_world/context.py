@@ -1,0 +1,39 @@
+"""What a World borrows from the Process."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._base.background_call import BackgroundCall
+from .._base.clock import Clock
+from .._base.stop import Hurry
+from .._base.system import System
+from .._torch.seam import Torch
+
+
+class Leaks:
+    """The backends that a teardown in this process has not freed. Any thread may call."""
+
+    def __init__(self) -> None:
+        self._frees: list[BackgroundCall[Any] | None] = []
+
+    def add(self, free: BackgroundCall[Any] | None) -> None:
+        """`free` may yet succeed. None stands for a backend whose free was never started."""
+        self._frees.append(free)
+
+    def count(self) -> int:
+        return sum(free is None or not free.succeeded() for free in self._frees)
+
+    def any_stuck(self) -> bool:
+        """Whether one may hold up the exit. A free that has failed cannot."""
+        return any(free is None or not free.ended.is_set for free in self._frees)
+
+
+@dataclass(frozen=True)
+class Context:
+    clock: Clock = field(default_factory=Clock)
+    system: System = field(default_factory=System)
+    torch: Torch = field(default_factory=Torch)
+    hurry: Hurry = field(default_factory=Hurry)
+    leaks: Leaks = field(default_factory=Leaks)

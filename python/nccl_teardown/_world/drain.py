@@ -1,0 +1,92 @@
+"""Finds out which NCCL groups have finished their work."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from .._base import timing
+from .._base.background_call import BackgroundCall
+from .._base.clock import Deadline, Latch
+from .._base.stop import Cause, StopSignal
+from .._errors import describe
+from .._report import Reason
+from .._torch.target import Target
+from .context import Context
+
+
+def _unfinished(target: Target, operation: str | None = None) -> Cause:
+    return Cause(Reason.GRACE_EXPIRED, "its work did not finish", None, target.name, operation)
+
+
+class Drain:
+    """For the one thread that runs the teardown. No method blocks much past its deadline.
+
+    An idle device proves that every group is drained, graph replays included. While it is busy,
+    torch's flight recorder says which groups are to blame. If it cannot, all of them are.
+    """
+
+    def __init__(self, context: Context, targets: Sequence[Target], device: int | None) -> None:
+        self._clock, self._torch, self._device = context.clock, context.torch, device
+        self._targets = [target for target in targets if target.uses_nccl]
+        self._has_graphs: bool | None = None
+        self._idle = None
+        if self._targets:
+            self._idle = BackgroundCall(self._clock, "drain", self._torch.synchronize)
+
+    def ends_at_once(self, deadline: Deadline) -> bool:
+        return self._idle is None or deadline.within(timing.IDLE_DEVICE).wait(self._idle.ended)
+
+    def work_in_flight(self, deadline: Deadline) -> bool:
+        if self._idle is None or self.ends_at_once(deadline):
+            return False
+        limit = deadline.within(timing.IDLE_DEVICE_BUSY_HOST)
+        pending = BackgroundCall(self._clock, "read-records", self._pending)
+        limit.wait(self._idle.ended, pending.ended)
+        return bool(pending.value) or not limit.wait(self._idle.ended)
+
+    def _pending(self) -> dict[str, str]:
+        self._torch.try_to_bind(self._device)  # The flight recorder queries CUDA events.
+        return self._torch.pending_work()
+
+    def _look(self, idle: bool) -> tuple[dict[str, Cause], dict[str, Cause]]:
+        """The groups that have an error, and those that are busy."""
+        errors = {
+            target.key: Cause(Reason.NCCL_ERROR, f"torch recorded {error}", None, target.name)
+            for target in self._targets
+            if (error := self._torch.recorded_error(target))
+        }
+        if idle:
+            return errors, {}
+        pending = self._pending()
+        if pending and self._has_graphs is None:
+            self._has_graphs = bool(self._torch.live_graphs())
+        return errors, {
+            target.key: _unfinished(target, pending.get(target.name))
+            for target in self._targets
+            if target.name in pending or not pending or self._has_graphs
+        }
+
+    def wait(
+        self, wanted: set[str], deadline: Deadline, stop: StopSignal, decided: Latch[Any]
+    ) -> dict[str, Cause]:
+        """Waits for the groups with keys in `wanted`. Returns why some cannot be destroyed."""
+        busy = {t.key: _unfinished(t) for t in self._targets if t.key in wanted}
+        errors: dict[str, Cause] = {}
+        while self._idle is not None and busy:
+            stop.wait(deadline.within(timing.DRAIN_LOOK), self._idle.ended, decided)
+            idle = self._idle.ended.is_set
+            if idle and self._idle.error is not None:
+                return dict.fromkeys(busy, Cause(Reason.NCCL_ERROR, describe(self._idle.error)))
+            last = deadline.passed() or stop.cause is not None or decided.is_set
+            look = BackgroundCall(self._clock, "read-records", functools.partial(self._look, idle))
+            least = self._clock.after(timing.DRAIN_LOOK)
+            if not stop.wait(deadline, look.ended, decided):
+                least.wait(look.ended)
+            if look.value is not None:
+                errors |= {key: cause for key, cause in look.value[0].items() if key in wanted}
+                busy = {key: c for key, c in look.value[1].items() if key in wanted - errors.keys()}
+            if last or idle or not look.ended.is_set:
+                break
+        return busy | errors

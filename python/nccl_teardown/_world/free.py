@@ -1,0 +1,135 @@
+"""Frees every backend at once, each on a thread of its own, and says what came of it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from .. import _core
+from .._base import timing
+from .._base.background_call import BackgroundCall
+from .._base.clock import Deadline, Latch
+from .._base.stop import Cause, StopSignal
+from .._errors import describe
+from .._report import Outcome, Reason, Result
+from .._torch.registries import Backend
+from .._torch.target import Kind, Target
+from .context import Context
+
+_WORST_FIRST = [Outcome.ABANDONED, Outcome.FAILED, Outcome.ABORTED, Outcome.DESTROYED]
+
+
+@dataclass(frozen=True)
+class _Free:
+    key: str
+    kind: Kind
+    planned: Cause | None
+    call: BackgroundCall[Cause | None] | None  # None if it is held back.
+
+
+class BackendFrees:
+    """Starts the frees. For the one thread that runs the teardown, and only `wait` blocks.
+
+    Each backend gets exactly one of shutdown() and abort(): after either has begun, the other
+    would hang or free twice. `cause_for` says why one is aborted, or None. With a reason in
+    `hold_back`, NCCL's backends get neither.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        targets: Sequence[Target],
+        cause_for: Callable[[Target, Kind], Cause | None],
+        *,
+        library: _core.Library | None,
+        device: int | None,
+        grace_end: Deadline,
+        stop: StopSignal,
+        hold_back: str = "",
+    ) -> None:
+        self._context, self._library, self._device = context, library, device
+        self._grace_end, self._stop, self._hold_back = grace_end, stop, hold_back
+        self._flag_deadline = context.clock.after(timing.FLAG_LIMIT)
+        steps = [(t, kind, b, cause_for(t, kind)) for t in targets for kind, b in t.backends]
+        self._flags = {id(b): Latch[None]() for _, kind, b, c in steps if c and kind.is_nccl}
+        self._frees: list[_Free] = []
+        for target, kind, backend, cause in sorted(steps, key=lambda step: step[3] is None):
+            call = None
+            if not (hold_back and kind.is_nccl):
+                free = functools.partial(self._free, target, kind, backend, cause)
+                call = BackgroundCall(context.clock, "abort" if cause else "destroy", free)
+            self._frees.append(_Free(target.key, kind, cause, call))
+
+    def _flag_is_up(self, backend: Backend) -> None:
+        """A free waits for the whole device, so none starts until every abort flag is up."""
+        if id(backend) in self._flags:
+            self._flags[id(backend)].set(None)
+        for flag in self._flags.values():
+            if not flag.is_set:
+                self._flag_deadline.wait(flag)
+
+    def _free(
+        self, target: Target, kind: Kind, backend: Backend, cause: Cause | None
+    ) -> Cause | None:
+        torch, abort = self._context.torch, cause is not None
+        if kind is Kind.GLOO:
+            return torch.free_gloo(backend, cause, self._grace_end, self._stop)
+        if kind is Kind.OTHER:
+            torch.try_to_bind(self._device)
+            backend.abort() if abort else backend.shutdown()
+            return cause
+        bound = getattr(target.group.bound_device_id, "index", None)
+        try:
+            torch.bind(self._device if bound is None else bound)
+        except RuntimeError:  # CUDA is in an error state, and the abort is needed all the more.
+            abort, cause = True, cause or Cause(Reason.NCCL_ERROR, "CUDA is in an error state")
+        begun = functools.partial(self._flag_is_up, backend)
+        if kind is Kind.NCCL2:
+            torch.free_nccl2(backend, self._library, torch.log_level_lock, abort=abort, begun=begun)
+        else:
+            if not abort:
+                torch.wait_for_completion_hooks(target.group)
+            torch.free_classic(backend, abort=abort, begun=begun)
+        return cause
+
+    def wait(self, deadline: Deadline) -> bool:
+        """Takes no stop signal: the frees are what a stop leads to, and nothing can undo them."""
+        return all(deadline.wait(free.call.ended) for free in self._frees if free.call)
+
+    def record_leaks(self) -> None:
+        for free in self._frees:
+            if free.call is None or not free.call.succeeded():
+                self._context.leaks.add(free.call)
+
+    def nccl_is_stuck(self) -> bool:
+        return any(f.kind.is_nccl and f.call and not f.call.ended.is_set for f in self._frees)
+
+    def result(self, target: Target, began: float) -> Result:
+        """The worst of what happened to the group's backends."""
+        results = [self._result(target, began, f) for f in self._frees if f.key == target.key]
+        worst = min(results, key=lambda result: _WORST_FIRST.index(result.outcome))
+        return dataclasses.replace(worst, seconds=max(result.seconds for result in results))
+
+    def _result(self, target: Target, began: float, free: _Free) -> Result:
+        call, method = free.call, "shutdown()" if free.planned is None else "abort()"
+        ended = None if call is None else call.ended.value
+        if call is None:
+            outcome, cause = Outcome.ABANDONED, Cause(Reason.DEADLINE, self._hold_back)
+        elif ended is None:
+            hint = "; a live CUDA graph or another stuck group can cause this"
+            detail = f"still in {method}{hint if free.kind.is_nccl else ''}"
+            outcome, cause = Outcome.ABANDONED, Cause(Reason.DEADLINE, detail)
+        elif call.error is not None:
+            detail = f"{method} raised {describe(call.error)}"
+            outcome, cause = Outcome.FAILED, Cause(Reason.CALL_FAILED, detail)
+        elif call.value is not None:
+            outcome, cause = Outcome.ABORTED, call.value
+        else:
+            outcome, cause = Outcome.DESTROYED, Cause(Reason.REQUESTED)
+        detail = cause.detail
+        if free.kind is Kind.OTHER and outcome in (Outcome.ABORTED, Outcome.DESTROYED):
+            detail = "; ".join(filter(None, [detail, f"unknown backend, whose {method} returned"]))
+        seconds = (self._context.clock.now() if ended is None else ended) - began
+        return Result(target.name, target.mode, outcome, cause.reason, seconds, detail)

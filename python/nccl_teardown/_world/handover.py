@@ -1,0 +1,133 @@
+"""Lets init_process_group work again on a store that has carried a world before.
+
+torch's keys outlive its groups, and its group names start again at "0". A rank that is ahead of
+its peers would read their addresses from the last world. So a later world gets a fresh prefix.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+from .._base import timing
+from .._base.background_call import BackgroundCall
+from .._base.clock import Latch
+from .._base.patching import PatchSets
+from .._torch.registries import Store
+from .context import Context
+from .membership import Membership
+
+
+def _size_of(path: str) -> int:
+    try:
+        return os.path.getsize(path)
+    except OSError:
+        return 0
+
+
+class Handover:
+    """The Process owns it. A world's teardown calls it, and then the next init, in turn.
+
+    A teardown leaves a mark on the store, which holds its epoch. A store without this process's
+    mark is left as torch makes it. On a marked one, each seat (a rank in a world of some size)
+    counts its worlds in the store. All seats of a world have counted alike, whichever processes
+    sat in them and whatever worlds of other sizes came between, so the count is the prefix.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._clock = context, context.clock
+        self._patches = PatchSets()
+        self._across_restarts = False
+        self._marked: Latch[Any] | None = None
+        self._last_file: tuple[str, int] | None = None  # Its path and size.
+        self._release_server = Latch[None]()
+
+    def enable(self, *, across_restarts: bool = False) -> None:
+        """`across_restarts` is safe only if every rank of the node asks for it before its init."""
+        self._across_restarts |= across_restarts
+        watch = self._context.torch.watch_init
+        self._patches.apply({"init": lambda p: watch(p, self._await_deletion, self.build_world)})
+
+    def disable(self) -> None:
+        """Leaves the next init to torch alone."""
+        self._patches.undo(["init"])
+        self._release_server.set(None)
+
+    def inherit(self, parent: Handover) -> None:
+        """In the child of a fork, takes the parent's patches over, and none of its worlds."""
+        if parent._patches.names():
+            parent._patches.undo(["init"])
+            self.enable(across_restarts=parent._across_restarts)
+
+    # The end of a world.
+
+    def _marker(self) -> str:
+        return f"used-by/{self._context.system.this_process()}"
+
+    def mark(self, member: Membership) -> None:
+        """**This can block for ever.**"""
+        member.client.put_once_outside_world(self._marker(), member.epoch or member.join())
+        if (path := member.client.store.path) is not None:
+            self._last_file = (path, _size_of(path))
+
+    def expect_mark(self, marked: Latch[Any]) -> None:
+        """Makes the next init look for the mark, once `marked` is set."""
+        self._marked = marked
+        self.enable()
+
+    def keep_serving(self, server: Store) -> None:
+        """Keeps a server that torch started alive for a while, so that the next init shares it."""
+        previous, self._release_server = self._release_server, Latch()
+        release, until = self._release_server, self._clock.after(timing.KEEP_SERVING)
+
+        def hold(server: Store = server) -> None:
+            until.wait(release)
+
+        BackgroundCall(self._clock, "keep-store", hold)
+        previous.set(None)
+
+    # The next init.
+
+    def _await_deletion(self, url: str) -> None:
+        """The last rank to drop a FileStore deletes its file, even if a peer has reopened it."""
+        last, self._last_file = self._last_file, None
+        if last is not None and last[0] in url:
+            path, size = last  # The file only grows, so a smaller one is the next world's.
+            self._clock.after(timing.FILE_DELETION).poll(lambda: _size_of(path) < size)
+
+    def build_world(self, build: Callable[[Store], Any], store: Store, rank: int, size: int) -> Any:
+        """Calls `build` with the store for the new world. Blocks as init_process_group does."""
+        with_prefix = self._context.torch.with_prefix
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        # torchrun keeps its store across restarts. Only one node's ranks surely count them alike.
+        one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(size)
+        if self._across_restarts and attempt != "0" and one_node:
+            store = with_prefix(f"nccl_teardown/attempt-{attempt}", store)
+        prefix = self._claim_prefix(store, rank, size)
+        if prefix is None:
+            return build(store)
+        try:
+            return build(with_prefix(prefix, store))
+        except Exception:
+            # A peer that has yet to come must not wait under this prefix for a rank that has left.
+            with contextlib.suppress(RuntimeError):
+                store.set(f"{prefix}/given-up", "1")
+            raise
+
+    def _claim_prefix(self, store: Store, rank: int, size: int) -> str | None:
+        if self._marked is None:
+            return None
+        self._clock.after(timing.MARK_LIMIT).wait(self._marked)
+        marker = f"nccl_teardown/{self._marker()}"
+        try:
+            if not store.check([marker]):
+                return None
+        except (RuntimeError, NotImplementedError):  # torch will report a store that is broken.
+            return None
+        worlds = f"nccl_teardown/after-{store.get(marker).decode(errors='replace')}/size-{size}"
+        while True:
+            prefix = f"{worlds}/{store.add(f'{worlds}/seat/{rank}', 1)}"
+            if not store.check([f"{prefix}/given-up"]):
+                return prefix

@@ -1,0 +1,172 @@
+"""Carries a job's failure between ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+
+from .._base import timing
+from .._base.background_call import BackgroundCall
+from .._base.clock import Deadline, Latch
+from .._base.stop import Cause, StopSignal
+from .._errors import PeerFailedError, describe
+from .._report import log
+from .ballot import Ballot
+from .liveness import Liveness
+from .membership import EXPECTED, WORLD, WORLD_VERDICT, Membership
+from .messages import Action
+
+_HEARD = "failure/read"
+
+
+class Monitor:
+    """Its World owns it. Any thread may call, and no method blocks past a duration in `timing`.
+
+    Its thread takes this rank's seat and then blocks on the news, so a healthy job that is
+    training makes no requests. All that it does about a failure is to name it and set the stop
+    signal. It can be stopped, but the store cannot interrupt a wait: the thread ends at the next
+    news, which the last monitor to stop posts.
+    """
+
+    def __init__(self, member: Membership, stop: StopSignal) -> None:
+        self._member, self._clock, self._stop = member, member.clock, stop
+        self._silence = timing.SHORTEST_SILENCE
+        self._stopped = Latch[None]()
+        self._stopped.set(None)
+        self._named = Latch[None]()
+        self._signed_off = Latch[None]()
+        self._lease = self._clock.after(0)
+        self._liveness: Liveness | None = None
+        self._listener: BackgroundCall[None] | None = None
+        self._watcher: BackgroundCall[None] | None = None
+
+    @property
+    def is_on(self) -> bool:
+        return not self._stopped.is_set
+
+    @property
+    def was_started(self) -> bool:
+        return self._listener is not None
+
+    def start(self, silence: float) -> None:
+        """Also after `stop`. For one thread at a time."""
+        self._silence = max(silence, timing.SHORTEST_SILENCE)
+        if self.is_on:
+            return
+        self._stopped = stopped = Latch[None]()
+        self._member.attend(True)
+        previous = self._listener
+        self._listener = BackgroundCall(
+            self._clock, "monitor", lambda: self._listen(stopped, previous)
+        )
+
+    def stop(self) -> None:
+        """Never blocks."""
+        self._stopped.set(None)
+
+    def wait_for_end(self, deadline: Deadline) -> bool:
+        """Whether its threads have ended, so that none has a request under way."""
+        # In this order, since the listener starts the watcher.
+        listener_ended = self._listener is None or deadline.wait(self._listener.ended)
+        return listener_ended and (self._watcher is None or deadline.wait(self._watcher.ended))
+
+    def delete_keys(self) -> None:
+        """**This can block for ever.**"""
+        if self._liveness is not None:
+            self._liveness.delete()
+
+    # These run in background calls.
+
+    def _listen(self, stopped: Latch[None], previous: BackgroundCall[None] | None) -> None:
+        member, pause, warned, joined = self._member, timing.FIRST_RECONNECT, False, False
+        while not member.client.is_closed:
+            try:
+                if not joined and member.verdict is None:
+                    member.join()
+                    joined = True
+                if previous is not None:  # It passes on whatever it hears last.
+                    self._clock.never().wait(previous.ended, stopped)
+                    previous = None
+                news = None if stopped.is_set else member.news.next(stopped)
+                pause = timing.FIRST_RECONNECT
+                if news is None or news.action is Action.CLOSED:
+                    return
+                if news.is_failure:
+                    self._learn(news.cause)
+                    self.say_farewell()
+                    return
+                if news.action is Action.WAITING:
+                    self._renew_lease()
+                elif news.action is Action.RECHECK and self.is_on:
+                    joined = False
+            except Exception as error:
+                # The first failure may be one connection's. The second is the store's.
+                if pause > timing.FIRST_RECONNECT and not warned and member.verdict is None:
+                    warned = True
+                    text = (
+                        f"peers' failures go unnoticed while the store is gone: {describe(error)}"
+                    )
+                    log(logging.WARNING, member.rank, text)
+                if self._clock.after(pause).wait(stopped):
+                    return
+                pause = min(2 * pause, timing.LONGEST_RECONNECT)
+
+    def _renew_lease(self) -> None:
+        self._lease = self._clock.after(timing.WATCH_LEASE)
+        if self.is_on and (self._watcher is None or self._watcher.ended.is_set):
+            self._watcher = BackgroundCall(self._clock, "liveness", self._watch_peer)
+
+    def _watch_peer(self) -> None:
+        member = self._member
+        self._liveness = liveness = Liveness(member, self._silence)
+        while self.is_on and not self._lease.passed() and member.verdict is None:
+            try:
+                liveness.beat()
+                if death := liveness.find_death():
+                    self._post(death)
+            except Exception:  # Without the store, nobody's silence means anything.
+                liveness = Liveness(member, self._silence)
+            if self._clock.after(timing.HEARTBEAT).wait(self._stopped, self._stop.failure):
+                return
+
+    def _post(self, failure: Cause) -> None:
+        member = self._member
+        verdict = member.read(WORLD_VERDICT)
+        if verdict is not None and verdict.everyone_voted:
+            return  # The peers have left the store, so nobody would read this.
+        # A peer that aborted over an exception is the likely cause of this rank's own.
+        if verdict is not None and verdict.is_failure and verdict.rank != failure.rank:
+            failure = verdict.cause
+        first = member.post(Action.ABORT, failure)
+        if first.is_failure:
+            failure = first.cause
+        self._learn(failure)
+        Ballot(member, WORLD, member.size).decide(member.message(Action.ABORT, failure))
+
+    def _learn(self, failure: Cause) -> None:
+        if failure.rank not in (None, self._member.rank) and self._named.set(None):
+            error = PeerFailedError(failure.rank or 0, failure.detail)
+            log(logging.ERROR, self._member.rank, str(error))
+        self._stop.fail(failure)
+
+    def _sign_off(self, deadline: Deadline) -> None:
+        member = self._member
+        with contextlib.suppress(Exception):  # The store may have gone with the rank that failed.
+            if self._signed_off.set(None):
+                member.count(_HEARD, 1)
+            if member.client.is_hosted_here():
+                deadline.poll(lambda: member.count(_HEARD) >= member.count(EXPECTED))
+
+    # These are for the end of a job.
+
+    def tell_peers(self, failure: Cause) -> None:
+        """Posts this rank's failure. If another came first, that is the one that gets named."""
+        call = BackgroundCall(self._clock, "post-failure", lambda: self._post(failure))
+        self._stop.hurry.wait(self._clock.after(timing.POST_LIMIT), call.ended)
+
+    def say_farewell(self) -> None:
+        """After a failure, keeps the store's host until its peers have had time to read of it."""
+        hosting = self._member.client.is_hosted_here()
+        deadline = self._clock.after(timing.HOST_LINGER if hosting else timing.STORE_PATIENCE)
+        call = BackgroundCall(self._clock, "farewell", lambda: self._sign_off(deadline))
+        deadline.wait(call.ended)

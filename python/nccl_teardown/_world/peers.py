@@ -1,0 +1,173 @@
+"""A world's dealings with its other ranks, from its first ballot to its last request."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+
+from .._base import timing
+from .._base.background_call import BackgroundCall
+from .._base.clock import Deadline, Latch
+from .._base.stop import Cause, StopSignal
+from .._report import Reason
+from .._torch.stores import WorldStore
+from .agreement import Agreement
+from .ballot import Ballot
+from .context import Context
+from .handover import Handover
+from .membership import EXPECTED, WORLD, Membership
+from .messages import Action
+from .monitor import Monitor
+from .store_client import StoreClient
+
+_ABORTED_EARLIER = Cause(Reason.PEER_ABORTED, "it had aborted this group earlier")
+
+
+class Peers:
+    """The part of a World that exists only if it has a store and more than one rank: the store
+    client, the membership and the monitor. Any thread may call. Every wait has a deadline."""
+
+    def __init__(
+        self,
+        context: Context,
+        handover: Handover,
+        store: WorldStore,
+        stop: StopSignal,
+        rank: int,
+        size: int,
+    ) -> None:
+        self._clock, self._handover, self._stop = context.clock, handover, stop
+        self._client = StoreClient(context.clock, store)
+        self._member = Membership(context.clock, context.system, self._client, rank, size)
+        self.monitor = Monitor(self._member, stop)
+        # A group's name can come back after it is destroyed, and then needs a new ballot.
+        self._rounds: Counter[str] = Counter()
+        self._aborted: set[str] = set()
+        self._leaving = Latch[BackgroundCall[None]]()
+        self._closing = Latch[BackgroundCall[None]]()
+        self._news_is_closed = False
+
+    # Ballots.
+
+    def agree(
+        self,
+        sizes: Mapping[str, int],
+        stop: StopSignal,
+        *,
+        whole_world: bool,
+        stock_peer_waits: Callable[[], bool] = lambda: False,
+    ) -> Agreement:
+        """Arrives at the ballots on the groups with these keys and sizes."""
+        member = self._member
+        if whole_world:
+            ballots = dict.fromkeys(sizes, Ballot(member, WORLD, member.size))
+        else:
+            self._rounds.update(sizes.keys())
+            names = {key: f"group/{key}/{self._rounds[key]}" for key in sizes}
+            ballots = {key: Ballot(member, names[key], size) for key, size in sizes.items()}
+        return Agreement(member, ballots, stop, stock_peer_waits)
+
+    def note_aborted(self, keys: Iterable[str]) -> None:
+        """Records subgroups that this rank did not destroy together with its peers."""
+        self._aborted.update(keys)
+
+    def earlier_objections(self, live: Iterable[str]) -> dict[str, Cause]:
+        """A peer may still have such a group, and must not try to destroy it with the world."""
+        return dict.fromkeys(self._aborted.difference(live), _ABORTED_EARLIER)
+
+    def leave_subgroups(self, agreement: Agreement, deadline: Deadline) -> Latch[float]:
+        linger = deadline.within(timing.HOST_LINGER)
+        sign_off = BackgroundCall(
+            self._clock, "sign-off", lambda: agreement.sign_off_subgroups(linger)
+        )
+        return sign_off.ended
+
+    # The end of the world.
+
+    def leave_world(self, agreement: Agreement, deadline: Deadline) -> Latch[float]:
+        """Starts this rank's last requests. The latch says when they are done."""
+        linger = deadline.within(timing.HOST_LINGER)
+        leaving = BackgroundCall(self._clock, "sign-off", lambda: self._sign_off(agreement, linger))
+        self._leaving.set(leaving)
+        self._handover.expect_mark(leaving.ended)
+        with contextlib.suppress(ConnectionError):
+            if (server := self._client.store.server_started_by_torch()) is not None:
+                self._handover.keep_serving(server)
+        return leaving.ended
+
+    def _sign_off(self, agreement: Agreement, linger: Deadline) -> None:
+        member, ballot = self._member, Ballot(self._member, WORLD, self._member.size)
+        quiet = agreement.finish(linger)
+        verdict = member.verdict
+        if verdict is None and quiet:
+            return  # Every request has failed, so the store is gone.
+        if verdict is None or verdict.action is not Action.FOLLOW:
+            self._handover.mark(member)  # A stock peer would not use the fresh prefix.
+        everyone_voted = verdict is not None and verdict.everyone_voted
+        if everyone_voted:
+            self._news_is_closed = True
+            self.monitor.stop()
+            if not self.monitor.wait_for_end(self._clock.after(0)):
+                member.post(Action.CLOSED)
+                quiet &= self.monitor.wait_for_end(linger)
+            with contextlib.suppress(RuntimeError):  # Not every store can delete.
+                self.monitor.delete_keys()
+                member.give_up_seat()
+        host_until = linger if self._client.is_hosted_here() else None
+        if ballot.sign_off(still_reading=not quiet, host_until=host_until) and everyone_voted:
+            member.retire_epoch()
+            member.news.delete()
+            self._client.delete(member.key(EXPECTED))
+            ballot.delete()
+
+    def sign_off_limit(self) -> float:
+        """How long the world's teardown waits for `leave_world`."""
+        return timing.STORE_PATIENCE + (timing.HOST_LINGER if self._client.is_hosted_here() else 0)
+
+    # Failures.
+
+    def failure_may_follow(self) -> bool:
+        """False after any other verdict than an abort over an exception, since the peers have
+        then left the store."""
+        verdict = self._member.verdict
+        return not self._client.is_closed and (verdict is None or verdict.is_failure)
+
+    def wait_for_fatal_news(self) -> None:
+        """A peer that aborted the world over an exception may be about to say that it was fatal."""
+        verdict = self._member.verdict
+        if (
+            self.monitor.is_on
+            and verdict
+            and verdict.is_failure
+            and verdict.rank != self._member.rank
+        ):
+            self._stop.wait(self._clock.after(timing.FATAL_NEWS))
+
+    def withdraw(self) -> Latch[float]:
+        """Stops the monitor, and tells the peers not to expect this rank's vote."""
+        self.monitor.stop()
+        self._member.attend(False)
+        return BackgroundCall(self._clock, "withdraw", self._member.tell_attendance).ended
+
+    def close(self) -> Latch[float]:
+        """Starts to let go of the store, for good. The latch says when that is done."""
+        self.monitor.stop()
+        if not self._closing.is_set:
+            self._closing.set(BackgroundCall(self._clock, "close-store", self._close))
+        assert self._closing.value is not None
+        return self._closing.value.ended
+
+    def _close(self) -> None:
+        member = self._member
+        try:
+            if self._leaving.value is not None:
+                self._clock.after(timing.MARK_LIMIT).wait(self._leaving.value.ended)
+            if self._news_is_closed or self._stop.failure.is_set:
+                return  # Every monitor has had its last news.
+            member.attend(False)
+            member.tell_attendance()
+            if member.epoch is not None and self._client.is_hosted_here():
+                member.post(Action.CLOSED)  # Or the peers' monitors would log a lost connection.
+        finally:
+            self._client.close()

@@ -1,0 +1,293 @@
+"""One teardown of process groups: wait for peers, release graphs, drain, agree, free, clear."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .. import _core
+from .._base import arguments, timing
+from .._base.background_call import BackgroundCall
+from .._base.clock import Deadline, Latch
+from .._base.library import proxy_waker
+from .._base.stop import Cause, StopSignal
+from .._errors import describe
+from .._report import Outcome, Reason, Report, Result, log_escalations
+from .._torch import graphs
+from .._torch.target import Kind, Target
+from .agreement import Agreement
+from .context import Context
+from .decision import Decision, as_seen_by
+from .drain import Drain
+from .free import BackendFrees
+from .peers import Peers
+from .request import Request
+
+# Takes the groups out of torch's registries, and returns what must be dropped with care.
+Forget = Callable[["GroupTeardown", list[Any]], list[object]]
+
+
+class GroupTeardown:
+    """Its World owns it. `run` is for the one thread that has claimed the groups, so the teardown
+    goes on after Ctrl-C. Any thread may use the rest, and none of the rest blocks.
+
+    `running_hooks` names the hooks that were given up and are still going.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        request: Request,
+        targets: list[Target],
+        *,
+        rank: int,
+        device: int | None,
+        peers: Peers | None,
+        stop: StopSignal,
+        running_hooks: Callable[[], list[str]],
+    ) -> None:
+        self._context, self._clock, self._torch = context, context.clock, context.torch
+        self._request, self._targets, self._rank, self._device = request, targets, rank, device
+        self._peers, self._running_hooks = peers, running_hooks
+        self.whole_world = request.whole_world
+        # By the id of each group, so that this holds no reference once the groups are dropped.
+        self.modes = {id(target.group): (target.name, target.mode) for target in targets}
+        self.stop = stop.child()
+        self.deadline = Latch[Deadline]()  # Not known while late peers are awaited.
+        self.finished = Latch[None]()
+        # The failure of a peer over which work in flight was aborted.
+        self.aborted_for_peer: Cause | None = None
+        self.began = self._clock.now()
+        self._report = Report(rank=rank)
+        self._step = "start"
+
+    def report(self) -> Report:
+        """The report so far. Until the frees have their results, every group is abandoned."""
+        report, limit = self._report, self.deadline.value
+        results = report.results
+        if not results:
+            overdue = limit is not None and limit.passed()
+            detail = "a call into torch is stuck" if overdue else "its teardown is still under way"
+            elapsed = self._clock.now() - self.began
+            state = (Outcome.ABANDONED, Reason.DEADLINE, elapsed, f"{detail}, in step {self._step}")
+            results = [Result(name, mode, *state) for name, mode in self.modes.values()]
+        notes, phases = list(report.notes), dict(report.phases)
+        return dataclasses.replace(report, results=list(results), notes=notes, phases=phases)
+
+    @contextlib.contextmanager
+    def _phase(self, name: str) -> Iterator[None]:
+        self._step, start = name, self._clock.now()
+        yield
+        self._report.phases[name] = self._clock.now() - start
+
+    def run(self, forget: Forget) -> None:
+        try:
+            self._run(forget)
+        except BaseException as error:
+            self._report.notes.append(f"the teardown itself failed: {describe(error)}")
+        finally:
+            log_escalations(self.report())
+            self.finished.set(None)
+
+    def _run(self, forget: Forget) -> None:
+        peers, library, agreement = self._peers, None, None
+        try:
+            if any(target.uses_nccl for target in self._targets):
+                library = self._torch.nccl_library()
+            agreement = self._open_ballots(library)
+            decision, hold_back = self._decide(agreement)
+        except Exception as error:
+            decision, hold_back = self._abort_everything(agreement, error), ""
+        with self._phase("free"):
+            frees = self._start_frees(decision, library, hold_back)
+            try:
+                left = None
+                if peers and agreement:
+                    leave = peers.leave_world if self.whole_world else peers.leave_subgroups
+                    left = leave(agreement, self._end)
+                self._hurry(frees, library)
+            except Exception as error:  # The frees have begun, so their results must still be told.
+                self._report.notes.append(f"the teardown itself failed: {describe(error)}")
+                frees.wait(self._end)
+            frees.record_leaks()
+            results = [frees.result(target, self.began) for target in self._targets]
+            self._report.results = results
+        with self._phase("clear"):
+            try:
+                if peers and left:
+                    self._leave_store(peers, left, results)
+            finally:  # A group that stayed registered would be freed again by the next call.
+                self._clear(results, forget)
+
+    def _start_clock(self, start: float, grace: float) -> None:
+        if self.deadline.is_set:
+            return
+        timeout = self._request.budget.timeout
+        self._end = self._clock.at(start + timeout - min(timing.RETURN_MARGIN, timeout / 10))
+        self._grace_end = min(self._clock.at(start + grace), self._end)
+        self.deadline.set(self._clock.at(start + timeout))
+
+    # Deciding.
+
+    def _open_ballots(self, library: _core.Library | None) -> Agreement | None:
+        if self._peers is None:
+            return None
+        return self._peers.agree(
+            {target.key: target.size for target in self._targets},
+            self.stop,
+            whole_world=self.whole_world,
+            stock_peer_waits=functools.partial(self._torch.stock_peer_waits, library),
+        )
+
+    def _decide(self, agreement: Agreement | None) -> tuple[Decision, str]:
+        """The decision, and the reason to leave NCCL's backends alone, if there is one."""
+        request, drain = self._request, Drain(self._context, self._targets, self._device)
+        objections = {
+            target.key: cause
+            for target in self._targets
+            if (cause := arguments.cause_to_abort(target.mode, request.error))
+        }
+        wanted = {target.key for target in self._targets} - objections.keys()
+        start, grace = self.began, request.budget.grace
+        if agreement and self._peers and wanted and request.peer_timeout is not None:
+            with self._phase("peers"):
+                late = self._clock.at(self.began + request.peer_timeout)
+                unguarded_after = grace if self._peers.monitor.is_on else None
+                if not agreement.wait_for_late_ranks(late, unguarded_after):
+                    grace = min(grace, timing.VOTE_LEAD)
+            start = self._clock.now()
+        self._start_clock(start, grace)
+        if agreement and not wanted:
+            self._announce(agreement, objections, is_failure=request.error is not None)
+        if request.graphs:
+            with self._phase("graphs"):
+                self._reset_graphs(request.graphs, self._end.within(timing.GRAPH_RESET))
+
+        decision = Decision(self._rank, objections)
+        if wanted:
+            with self._phase("drain"):
+                until = self._grace_end.shifted(-min(timing.VOTE_LEAD, grace / 4))
+                undrained = self._drain(drain, agreement, wanted, until)
+            decision = self._agree(agreement, objections, undrained)
+        return decision, self._weigh_work_in_flight(decision, drain)
+
+    def _drain(
+        self, drain: Drain, agreement: Agreement | None, wanted: set[str], until: Deadline
+    ) -> dict[str, Cause]:
+        if agreement is None:
+            return drain.wait(wanted, until, self.stop, Latch())
+        if not drain.ends_at_once(until):
+            agreement.listen()
+        return drain.wait(wanted, until, agreement.stop, agreement.verdicts)
+
+    def _agree(
+        self, agreement: Agreement | None, objections: dict[str, Cause], undrained: dict[str, Cause]
+    ) -> Decision:
+        if agreement is None or self._peers is None:
+            stopped = self.stop.cause and as_seen_by(self._rank, self.stop.cause)
+            causes = {key: stopped or cause for key, cause in undrained.items()}
+            return Decision(self._rank, objections, causes)
+        against = objections | undrained
+        if self.whole_world:
+            against |= self._peers.earlier_objections(target.key for target in self._targets)
+        share = (self._end.at - self._grace_end.at) / 4
+        slack = min(timing.STORE_PATIENCE, max(share, timing.SHORTEST_STORE_PATIENCE))
+        with self._phase("agree"):
+            verdicts = agreement.settle(against, self._grace_end, slack)
+        return Decision(self._rank, objections, undrained, verdicts)
+
+    def _announce(
+        self, agreement: Agreement, objections: dict[str, Cause], *, is_failure: bool
+    ) -> None:
+        posted = agreement.announce(objections)
+        if is_failure:
+            # The abort can fail the peers, and their errors must not be taken for the first.
+            patience = min(timing.STORE_PATIENCE, self._request.budget.timeout / 10)
+            self._end.within(patience).wait(posted)
+
+    def _abort_everything(self, agreement: Agreement | None, error: Exception) -> Decision:
+        self._start_clock(self._clock.now(), 0)
+        cause = Cause(Reason.ERROR, f"the teardown itself failed: {describe(error)}")
+        objections = {target.key: cause for target in self._targets}
+        if agreement:
+            self._announce(agreement, objections, is_failure=True)
+        return Decision(self._rank, objections)
+
+    def _weigh_work_in_flight(self, decision: Decision, drain: Drain) -> str:
+        aborted = [t for t in self._targets if t.uses_nccl and decision.cause_for(t, Kind.NCCL)]
+        if not (aborted and drain.work_in_flight(self._end)):
+            return ""
+        hooks = self._running_hooks()
+        if hooks and not all(target.mode == "abort" for target in aborted):
+            return f"not aborted, because {hooks[0]} is still running and would go on with garbage"
+        self._report.notes.append("work was in flight, so its output must not be used")
+        self.aborted_for_peer = decision.peer_failure()
+        return ""
+
+    # Acting.
+
+    def _start_frees(
+        self, decision: Decision, library: _core.Library | None, hold_back: str
+    ) -> BackendFrees:
+        moment = self._end.within(min(timing.GLOO_MOMENT, self._end.remaining() / 2))
+        return BackendFrees(
+            self._context,
+            self._targets,
+            decision.cause_for,
+            library=library,
+            device=self._device,
+            grace_end=max(self._grace_end, moment),
+            stop=self.stop,
+            hold_back=hold_back,
+        )
+
+    def _hurry(self, frees: BackendFrees, library: _core.Library | None) -> None:
+        """Waits for the frees, and removes what it can of what holds them up."""
+        wake = proxy_waker(library) if library and self._request.wake_proxies else None
+
+        def wait(deadline: Deadline) -> bool:
+            if wake is None:
+                return frees.wait(deadline)
+            return deadline.wait_in_slices(lambda s: frees.wait(deadline.within(s)) or wake())
+
+        if not wait(self._end.within(min(timing.GRAPH_PATIENCE, self._end.remaining() / 2))):
+            if self.whole_world and frees.nccl_is_stuck() and (live := self._torch.live_graphs()):
+                note = f"reset {len(live)} live CUDA graph(s); pass graphs= to save the wait"
+                self._report.notes.append(note)
+                self._reset_graphs(live, self._end)
+            wait(self._end)
+
+    def _reset_graphs(self, doomed: list[object], deadline: Deadline) -> None:
+        def reset() -> None:
+            self._torch.bind(self._device)
+            graphs.reset(doomed)
+
+        call = BackgroundCall(self._clock, "reset-graphs", reset)
+        if deadline.wait(call.ended) and call.error:
+            self._report.notes.append(f"could not reset a CUDA graph: {describe(call.error)}")
+
+    def _leave_store(self, peers: Peers, left: Latch[float], results: list[Result]) -> None:
+        limit = peers.sign_off_limit() if self.whole_world else timing.STORE_PATIENCE
+        self._end.within(limit).wait(left)
+        pairs = zip(self._targets, results, strict=True)
+        peers.note_aborted(t.key for t, r in pairs if r.outcome is not Outcome.DESTROYED)
+
+    def _clear(self, results: list[Result], forget: Forget) -> None:
+        torch, device = self._torch, self._device
+        # The destructor of a group that was not released would hang, or free it a second time.
+        if leaked := [t for t, r in zip(self._targets, results, strict=True) if not r.released]:
+            torch.leak(leaked)
+        held = [*forget(self, [t.group for t in self._targets]), self._targets, self._request]
+        self._targets = []
+        del self._request
+        names = [result.name for result in results if result.released]
+
+        def drop() -> None:
+            torch.try_to_bind(device)
+            torch.release_extras(names, held)
+            held.clear()
+
+        self._end.within(timing.DROP_LIMIT).wait(BackgroundCall(self._clock, "drop", drop).ended)

@@ -1,0 +1,272 @@
+"""The owner of everything that lasts as long as one default process group."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._base import arguments, timing
+from .._base.background_call import BackgroundCall
+from .._base.clock import Deadline, Latch
+from .._base.stop import Cause, StopSignal
+from .._errors import PeerFailedError, describe
+from .._report import Outcome, Reason, Report, Result, log_escalations
+from .._torch.registries import Group
+from .context import Context
+from .handover import Handover
+from .peers import Peers
+from .request import Request
+from .teardown import GroupTeardown
+
+_ESCALATED = Cause(Reason.INTERRUPTED, "another call asked for an abort")
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What one call came to. `aborted_for_peer` is the peer's failure, if work was lost to it."""
+
+    report: Report = field(default_factory=Report)
+    aborted_for_peer: Cause | None = None
+
+
+@dataclass(frozen=True)
+class _Claim:
+    """The teardowns that cover one request, and the names of the groups that it asked for."""
+
+    teardowns: list[GroupTeardown]
+    names: list[str]
+
+
+class World:
+    """The Process owns it. Any thread may call, and so may a signal handler.
+
+    It does not keep torch's group alive, and making one starts nothing. Its lock is taken only by
+    the threads of its teardowns, where no signal handler can run or raise.
+    """
+
+    def __init__(self, context: Context, handover: Handover, group: Group) -> None:
+        self._context, self.clock, self._torch = context, context.clock, context.torch
+        self.rank: int = group.rank()
+        self.size: int = group.size()
+        self.stop = StopSignal(context.hurry)
+        self.closed = Latch[None]()
+        store = self._torch.store_of(group) if self.size > 1 else None
+        self.peers: Peers | None = None
+        if store is not None:
+            self.peers = Peers(context, handover, store, self.stop, self.rank, self.size)
+        self._group = weakref.ref(group, self._group_died)
+        self._lock = threading.Lock()
+        self._running: list[GroupTeardown] = []
+        self._ended = False  # Whether one of our teardowns has taken the whole world.
+        self._past = Report(rank=self.rank)
+        # The thread that trains, and its device, which no other thread can ask CUDA for.
+        self._trainer: tuple[threading.Thread, int | None] | None = None
+
+    def is_of(self, group: Group | None) -> bool:
+        return group is not None and self._group() is group
+
+    # Threads and devices.
+
+    def note_training_thread(self) -> None:
+        self._trainer = (threading.current_thread(), self._torch.current_device())
+
+    def is_training_thread(self) -> bool:
+        return self._trainer is not None and self._trainer[0] is threading.current_thread()
+
+    def device(self) -> int | None:
+        """The device for work that is done on the calling thread's behalf."""
+        if self._trainer is None or self.is_training_thread():
+            return self._torch.current_device()
+        return self._torch.current_device(self._trainer[1])
+
+    # Teardowns.
+
+    def tear_down(self, request: Request, running_hooks: Callable[[], list[str]] = list) -> Ending:
+        """Returns within `timing.worst_destroy`.
+
+        The calling thread changes nothing: it starts a thread, which claims the groups under the
+        lock. So wherever a signal interrupts this, each group has one teardown or none.
+        """
+        began, leaks = self.clock.now(), self._context.leaks.count()
+        limit = self.clock.after(
+            timing.worst_destroy(request.budget.timeout, request.peer_timeout or 0)
+        )
+        claim, device = Latch[_Claim](), self.device()
+        call = BackgroundCall(
+            self.clock,
+            "teardown",
+            lambda: self._claim_and_run(request, device, running_hooks, claim),
+        )
+        limit.wait(claim, call.ended)
+        if claim.value is None:
+            return Ending(self._untouched(request, call.error, self.clock.now() - began))
+        report, failure = Report(rank=self.rank), None
+        for teardown in claim.value.teardowns:
+            part = self._wait_for(teardown, limit)
+            report.results += [r for r in part.results if r.name in claim.value.names]
+            report.notes += part.notes
+            report.phases, failure = part.phases, failure or teardown.aborted_for_peer
+        order = {name: index for index, name in enumerate(claim.value.names)}
+        report.results.sort(key=lambda result: order[result.name])
+        # This teardown may have released some of the earlier leaks.
+        report.earlier_leaks = min(leaks, self._context.leaks.count())
+        report.seconds = self.clock.now() - began
+        return Ending(report, failure)
+
+    def _wait_for(self, teardown: GroupTeardown, limit: Deadline) -> Report:
+        limit.wait(teardown.finished, teardown.deadline)
+        if teardown.deadline.value is not None:
+            limit = min(limit, teardown.deadline.value.shifted(timing.BACKSTOP))
+        finished = limit.wait(teardown.finished)
+        report = teardown.report()
+        if not finished:
+            log_escalations(report)
+        return report
+
+    def _untouched(self, request: Request, error: BaseException | None, seconds: float) -> Report:
+        state = (Outcome.ABANDONED, Reason.DEADLINE, seconds, "its teardown has yet to begin")
+        if error is not None:
+            detail = f"its teardown could not begin, so it is as it was: {describe(error)}"
+            state = (Outcome.FAILED, Reason.CALL_FAILED, seconds, detail)
+        groups = self._asked_for(request)
+        results = [Result(self._torch.name_of(g), request.mode_of(g), *state) for g in groups]
+        report = Report(results, seconds=seconds, rank=self.rank)
+        log_escalations(report)
+        return report
+
+    def _asked_for(self, request: Request) -> list[Group]:
+        live = self._torch.groups() if self.is_of(self._torch.world()) else []
+        return live if request.groups is None else [g for g in request.groups if g in live]
+
+    def _claim_and_run(
+        self,
+        request: Request,
+        device: int | None,
+        running_hooks: Callable[[], list[str]],
+        claim: Latch[_Claim],
+    ) -> None:
+        with self._lock:
+            others, names, targets = self._divide(request)
+            teardown = None
+            if targets:
+                teardown = GroupTeardown(
+                    self._context,
+                    request,
+                    targets,
+                    rank=self.rank,
+                    device=device,
+                    peers=self.peers,
+                    stop=self.stop,
+                    running_hooks=running_hooks,
+                )
+                self._running = [*self._running, teardown]
+                self._ended |= request.whole_world
+        claim.set(_Claim([*others, teardown] if teardown else others, names))
+        del targets
+        if teardown is not None:
+            teardown.run(self._forget)
+
+    def _divide(self, request: Request) -> tuple[list[GroupTeardown], list[str], list[Any]]:
+        """The teardowns that already have some of the groups, all names, and the other groups."""
+        others: dict[GroupTeardown, None] = {}
+        names, targets = [], []
+        for group in self._asked_for(request):
+            mode = request.mode_of(group)
+            owner = next((t for t in self._running if id(group) in t.modes), None)
+            if owner is not None:
+                others[owner] = None
+                names.append(owner.modes[id(group)][0])
+                if arguments.cause_to_abort(mode, request.error):
+                    owner.stop.fail(_ESCALATED)
+            elif not self._ended:
+                targets.append(self._torch.target_of(group, mode))
+                names.append(targets[-1].name)
+        return list(others), names, targets
+
+    def _forget(self, teardown: GroupTeardown, groups: list[Group]) -> list[object]:
+        with self._lock:
+            self._past = _merged(self._past, teardown.report(), self.clock.now() - teardown.began)
+            try:
+                return self._torch.forget(groups, whole_world=teardown.whole_world)
+            finally:
+                self._running = [other for other in self._running if other is not teardown]
+
+    def report(self) -> Report:
+        """Every teardown of this world so far, whether or not its caller waited for it."""
+        running, report = self._running, self._past
+        for teardown in running:
+            report = _merged(report, teardown.report(), self.clock.now() - teardown.began)
+        return report
+
+    def is_being_torn_down(self) -> bool:
+        return bool(self._running)
+
+    # Failures.
+
+    def start_monitor(self, silence: float) -> None:
+        if self.peers and not self._ended:
+            self.peers.monitor.start(silence)
+
+    def withdraw(self) -> None:
+        """Stops the monitor, and tells the peers that this rank is not guarded any more."""
+        if self.peers and self.peers.monitor.is_on:
+            self.clock.after(timing.MONITOR_END).wait(self.peers.withdraw())
+
+    def fail(self, text: str) -> None:
+        """Says that the job has failed on this rank, unless it is known to have failed already."""
+        cause = Cause(Reason.ERROR, text, self.rank)
+        if not self.stop.failure.is_set and self.peers and self.peers.failure_may_follow():
+            self.peers.monitor.tell_peers(cause)
+        self.stop.fail(cause)
+
+    def say_farewell(self) -> None:
+        """Call last after a failure. The store's host stays until its peers have heard of it."""
+        if self.stop.failure.is_set and self.peers and self.peers.failure_may_follow():
+            self.peers.monitor.say_farewell()
+
+    def peer_failure(self, *, wait: bool = False) -> PeerFailedError | None:
+        """With `wait`, a peer that aborted over an exception gets a moment to call it fatal."""
+        if wait and self.peers:
+            self.peers.wait_for_fatal_news()
+        cause = self.stop.failure.value
+        if cause is None or cause.rank is None or cause.rank == self.rank:
+            return None
+        return PeerFailedError(cause.rank, cause.detail)
+
+    # The end.
+
+    def is_needed_after_teardown(self) -> bool:
+        """Whether a failure could still be told or heard."""
+        return self.peers is not None and self.peers.failure_may_follow()
+
+    def group_unregistered(self) -> None:
+        """Call when torch has no default group any more. Never blocks."""
+        if not self._ended and self.peers and self.peers.monitor.is_on:
+            self.peers.withdraw()
+
+    def _group_died(self, _: object) -> None:
+        # torch's own destroy has ended it, and the store must not outlive it on our account.
+        if not self._ended and not (self.peers and self.peers.monitor.was_started):
+            self.close(wait=False)
+
+    def close(self, *, wait: bool = True) -> None:
+        """Lets go of the store. Harmless if repeated."""
+        self.closed.set(None)
+        if self.peers:
+            self.clock.after(timing.MONITOR_END if wait else 0).wait(self.peers.close())
+
+
+def _merged(past: Report, new: Report, seconds: float) -> Report:
+    """A name that comes back replaces its namesake, unless that one has leaked."""
+    names = {result.name for result in new.results}
+    fresh = set(map(id, new.results))
+    kept = [
+        result
+        for result in past.results
+        if id(result) not in fresh and (result.name not in names or not result.released)
+    ]
+    notes = list(dict.fromkeys([*past.notes, *new.notes]))
+    return Report([*kept, *new.results], [], seconds, new.phases, notes, past.rank)
