@@ -51,6 +51,7 @@ class Run:
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}",
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "PYTEST_ADDOPTS": "",
+            "PYTHONUNBUFFERED": "1",
         }
         self.report: dict[str, Any] = {"schema_version": SCHEMA_VERSION, "checks": []}
 
@@ -124,10 +125,15 @@ class Run:
         results, began = self._folder / "results.xml", time.monotonic()
         results.unlink(missing_ok=True)
         options = [f"--junitxml={results}", "-o", "junit_family=xunit1", "--tb=short"]
-        options.append(f"--basetemp={self._folder / 'ranks'}")
-        ended = self._run([*_PYTEST, *options, name], min(self._options.check_limit, self._left()))
+        ranks = self._folder / "ranks"
+        # Shortly before the limit, so that a check that is cut off shows where it was.
+        limit = min(self._options.check_limit, self._left())
+        options += ["-o", f"faulthandler_timeout={max(limit - _KILL_PATIENCE, 1)}"]
+        options += [f"--basetemp={ranks}", "--capture=no"]
+        ended = self._run([*_PYTEST, *options, name], limit)
         check = {"seconds": time.monotonic() - began, "output": ended.output}
         if ended.code is None or not results.exists():
+            check["output"] = ended.output + _left_by_ranks(ranks)
             return check | {"status": "cut off" if ended.code is None else "failed"}
         tree = ElementTree.parse(results)
         measured = {item.get("name"): item.get("value") for item in tree.iter("property")}
@@ -147,6 +153,15 @@ class Run:
             partial = self._options.out / f"gpu-report.{name}.part"
             partial.write_text(text + "\n")
             partial.replace(partial.with_suffix(""))
+
+
+def _left_by_ranks(folder: Path) -> str:
+    """Their output and measurements so far, which pytest would have shown had it ended."""
+    files = sorted(
+        path for kind in ("notes", "out", "err") for path in folder.glob(f"*/*/*.{kind}")
+    )
+    texts = {path.name: path.read_text(errors="replace")[-_OUTPUT_LIMIT:] for path in files}
+    return "".join(f"\n--- {name}\n{text}" for name, text in texts.items() if text)
 
 
 def _end_group(process: subprocess.Popen[bytes]) -> None:

@@ -59,6 +59,9 @@ HOST_ENTRY(cuCtxGetDevice(int* device), *device = currentDevice())
 HOST_ENTRY(cuLogsRegisterCallback(), )
 HOST_ENTRY(cuLogsUnregisterCallback(), )
 
+// NVRTC asks for the driver's private tables, and compiles without them if it is refused.
+HOST_ENTRY(cuGetExportTable(void** table), *table = nullptr; return kNotSupported)
+
 HOST_ENTRY(cuMemGetAllocationGranularity(size_t* bytes), *bytes = 2 << 20)
 
 DEVICE_ENTRY(cuCtxSynchronize(), if (Error error = synchronizeDevice()) return error)

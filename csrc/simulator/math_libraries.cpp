@@ -11,7 +11,7 @@ using namespace simulator;
 
 namespace {
 
-constexpr int kCublasExecutionFailed = 13, kCudnnNotSupported = 3000;
+constexpr int kCublasExecutionFailed = 13, kCudnnNotSupported = 3000, kCudnnExecutionFailed = 5000;
 
 template <typename Function>
 void* address(Function* function) {
@@ -88,10 +88,14 @@ void* cudnnFunction(std::string_view name) {
   if (contains(name, "Get") || contains(name, "Find")) {
     return refusal(name.data(), kCudnnNotSupported);
   }
+  if (contains(name, "Execute") || contains(name, "Forward") || contains(name, "Backward")) {
+    return address(+[] { return stickyError(currentDevice()) ? kCudnnExecutionFailed : 0; });
+  }
   return contains(name, "Create") ? address(makeHandle) : address(doNothing);
 }
 
-int refuse(const char* library, int code) {
+int refuse(const char* entry, const char* library, int code) {
+  waitIfBlocked(entry);
   notModelled(library);
   return code;
 }
@@ -101,14 +105,19 @@ int refuse(const char* library, int code) {
 extern "C" {
 
 int cublasCreate_v2(intptr_t* handle) {
+  waitIfBlocked(__func__);
   static std::once_flag once;
   std::call_once(once, [] { redirectLibrary("libcublas", cublasFunction); });
   return makeHandle(handle);
 }
 
-int cublasLtCreate(intptr_t* handle) { return cublasCreate_v2(handle); }
+int cublasLtCreate(intptr_t* handle) {
+  waitIfBlocked(__func__);
+  return cublasCreate_v2(handle);
+}
 
 int cudnnCreate(intptr_t* handle) {
+  waitIfBlocked(__func__);
   static std::once_flag once;
   std::call_once(once, [] { redirectLibrary("libcudnn.so", cudnnFunction); });
   return makeHandle(handle);
@@ -116,8 +125,30 @@ int cudnnCreate(intptr_t* handle) {
 
 // The callers of these read sizes and status values that a library would have to compute. Each
 // returns its own code for "not supported".
-int cusolverDnCreate() { return refuse("cuSOLVER", 9); }
-int cusparseCreate() { return refuse("cuSPARSE", 10); }
-int cufftCreate() { return refuse("cuFFT", 16); }
+int cusolverDnCreate() { return refuse(__func__, "cuSOLVER", 9); }
+int cusparseCreate() { return refuse(__func__, "cuSPARSE", 10); }
+int cufftCreate() { return refuse(__func__, "cuFFT", 16); }
+
+// The profiler's library crashes on a driver that has no private tables, so torch never reaches it.
+#define REFUSE_CUPTI(name) \
+  int cupti##name() { return refuse(__func__, "CUPTI, so a profile has no device events", 27); }
+REFUSE_CUPTI(GetVersion)
+REFUSE_CUPTI(Subscribe)
+REFUSE_CUPTI(Unsubscribe)
+REFUSE_CUPTI(EnableCallback)
+REFUSE_CUPTI(EnableDomain)
+REFUSE_CUPTI(Finalize)
+REFUSE_CUPTI(ActivityEnable)
+REFUSE_CUPTI(ActivityDisable)
+REFUSE_CUPTI(ActivityEnableCudaEventDeviceTimestamps)
+REFUSE_CUPTI(ActivityEnableDriverApi)
+REFUSE_CUPTI(ActivityEnableRuntimeApi)
+REFUSE_CUPTI(ActivityFlushAll)
+REFUSE_CUPTI(ActivityGetNumDroppedRecords)
+REFUSE_CUPTI(ActivityPopExternalCorrelationId)
+REFUSE_CUPTI(ActivityPushExternalCorrelationId)
+REFUSE_CUPTI(ActivityRegisterCallbacks)
+REFUSE_CUPTI(ActivityRegisterTimestampCallback)
+REFUSE_CUPTI(ActivitySetAttribute)
 
 }  // extern "C"

@@ -1,6 +1,7 @@
 // The CUDA runtime: streams, events, graphs and kernels.
 #include "entry.h"
 #include "kernel.h"
+#include "unmodelled.h"
 
 using namespace simulator;
 
@@ -56,13 +57,28 @@ Error endCapture(Graph* captured, Graph** graph) {
   return captured ? kCaptureInvalidated : kInvalidValue;
 }
 
-// A stream cannot be waited for while it captures, and trying spoils the capture.
+// A stream cannot be waited for or asked while it captures, and trying spoils the capture.
+bool spoilsCapture(Stream* stream) {
+  Graph* capture = stream->capture;
+  if (capture) capture->invalidated = true;
+  return capture != nullptr;
+}
+
 Error synchronize(Stream* stream) {
-  if (Graph* capture = stream->capture) {
-    capture->invalidated = true;
-    return kCaptureUnsupported;
-  }
+  if (spoilsCapture(stream)) return kCaptureUnsupported;
   stream->wait(stream->mark());
+  return kOk;
+}
+
+Error query(Stream* stream) {
+  if (spoilsCapture(stream)) return kCaptureUnsupported;
+  return stream->reached(stream->mark()) ? kOk : kNotReady;
+}
+
+// The same holds for an event that was recorded in a capture that is still open.
+Error synchronize(Event event) {
+  if (event.capture && event.stream->capture == event.capture) return synchronize(event.stream);
+  event.wait();
   return kOk;
 }
 
@@ -104,16 +120,17 @@ DEVICE_ENTRY(cudaLaunchHostFunc(void* stream, HostFunction function, void* data)
              streamOf(stream)->push([=] { function(data); }))
 DEVICE_ENTRY(cudaStreamAddCallback(void* stream, void (*function)(void*, int, void*), void* data),
              streamOf(stream)->push([=] { function(stream, kOk, data); }))
-DEVICE_ENTRY(cudaStreamQuery(void* stream),
-             if (!streamOf(stream)->reached(streamOf(stream)->mark())) return kNotReady)
+DEVICE_ENTRY(cudaStreamQuery(void* stream), if (Error error = query(streamOf(stream))) return error)
 
 DEVICE_ENTRY(cudaEventCreate(Event** event), *event = new Event)
 DEVICE_ENTRY(cudaEventCreateWithFlags(Event** event), *event = new Event)
 DEVICE_ENTRY(cudaEventDestroy(Event* event), delete event)
 DEVICE_ENTRY(cudaEventRecord(Event* event, void* stream), record(event, streamOf(stream)))
 DEVICE_ENTRY(cudaEventRecordWithFlags(Event* event, void* stream), record(event, streamOf(stream)))
-DEVICE_ENTRY(cudaEventSynchronize(Event* event), snapshot(event).wait())
-DEVICE_ENTRY(cudaEventElapsedTime(float* milliseconds), *milliseconds = 0)
+DEVICE_ENTRY(cudaEventSynchronize(Event* event),
+             if (Error error = synchronize(snapshot(event))) return error)
+DEVICE_ENTRY(cudaEventElapsedTime(float* milliseconds), *milliseconds = 0,
+             notModelled("the time between two events, which reads as 0"))
 DEVICE_ENTRY(cudaEventQuery(Event* event), if (snapshot(event).pending()) return kNotReady)
 
 HOST_ENTRY(cudaThreadExchangeStreamCaptureMode(), )

@@ -104,6 +104,7 @@ def test_a_short_benchmark_against_torch(record_property):
     medians = {}
     for contender in ("ours", "torch destroy"):
         row = latency.measure(cases.Case("nccl", "healthy", 8, contender), repeats=3, allowance=0)
+        print(row)  # The report keeps this, even if the next contender is cut off.
         assert row["status"] == "ok", row
         medians[contender] = row["median"]
         record_property(f"{contender}, seconds for 8 groups", [t["seconds"] for t in row["trials"]])

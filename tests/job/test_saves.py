@@ -188,8 +188,9 @@ def test_hooks_that_a_side_threads_destroy_put_off_run_at_exit(ranks, failed):
         nt.before_teardown(lambda: rank.note(flushed=True), when="always")
         asyncio.run(aside())
 
-    notes = ranks(main, size=1, failed=failed).succeed()[0].notes
-    assert set(notes) == ({"flushed"} if failed else {"flushed", "published"})
+    (process,) = ranks(main, size=1, failed=failed).wait()
+    assert set(process.notes) == ({"flushed"} if failed else {"flushed", "published"})
+    assert process.code == failed and ("skipped" in process.err) == failed, process
 
 
 def test_a_torch_that_has_moved_its_savers_is_named(ranks):

@@ -54,7 +54,12 @@ def test_a_synchronize_during_a_capture_fails_and_spoils_the_capture(raw_ranks):
 
         cuda, stream, graph = rank.device, c_void_p(), c_void_p()
         cuda.cudaStreamCreate(byref(stream))
-        for call in (cuda.cudaDeviceSynchronize, cuda.cudaStreamSynchronize, None):
+        for call in (
+            cuda.cudaDeviceSynchronize,
+            cuda.cudaStreamSynchronize,
+            cuda.cudaStreamQuery,
+            None,
+        ):
             assert cuda.cudaStreamBeginCapture(stream, 0) == 0
             assert call is None or call(stream) == 900
             assert cuda.cudaStreamEndCapture(stream, byref(graph)) == (901 if call else 0)

@@ -178,9 +178,19 @@ def test_what_is_not_modelled_is_named_once_and_crashes_nothing(ranks):
             torch.fft.fft(square)
         with pytest.raises(RuntimeError):
             torch.linalg.svd(square)
+        with torch.profiler.profile():
+            square.prod()  # torch compiles this kernel now.
         assert ctypes.CDLL(None).cudaIpcGetMemHandle(None, None) == 801
         assert nt.destroy_process_group().clean
 
     said = ranks(main).succeed()[0].err
-    for name in ("64 KiB", "16-bit", "that differ", "cuFFT", "cuSOLVER", "cudaIpcGetMemHandle"):
+    for name in (
+        "64 KiB",
+        "16-bit",
+        "that differ",
+        "cuFFT",
+        "cuSOLVER",
+        "CUPTI",
+        "IpcGetMemHandle",
+    ):
         assert sum("not modelled" in line and name in line for line in said.splitlines()) == 1, said

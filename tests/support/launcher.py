@@ -180,7 +180,12 @@ class Job(list):
 
     def wait(self, limit=60, ranks=None):
         awaited = self if ranks is None else [self[index] for index in ranks]
-        assert self.until(lambda: all(r.code is not None for r in awaited), limit), f"hung: {self}"
+        if not self.until(lambda: all(r.code is not None for r in awaited), limit):
+            for rank in self:
+                if rank.code is None:
+                    os.kill(rank.pid, signal.SIGRTMAX)
+            time.sleep(0.5)
+            raise AssertionError(f"hung: {self}")
         return self
 
     def wait_for_note(self, key, index=0):

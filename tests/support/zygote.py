@@ -3,6 +3,7 @@
 A rank runs its script and then leaves through the interpreter's ordinary exit.
 """
 
+import faulthandler
 import gc
 import importlib
 import json
@@ -52,6 +53,7 @@ if __name__ == "__main__":
     os.setsid()
     for descriptor, path in enumerate([os.devnull, request["stdout"], request["stderr"]]):
         os.dup2(os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND), descriptor)
+    faulthandler.register(signal.SIGRTMAX)  # A test asks for the stacks of a rank that hangs.
     os.chdir(request["folder"])
     os.environ.update(request["env"])
     if request["runner"] is None:

@@ -23,7 +23,10 @@ def test_reads_the_report(record_property):
     record_property("report", open("out/gpu-report.json").read())
     assert False, "as it should"
 
-def test_hangs():
+def test_hangs(tmp_path):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job" / "0.notes").write_text("measured so far")
+    print("said so far")
     open("pid", "w").write(str(os.getpid()))
     time.sleep(300)
 
@@ -55,6 +58,9 @@ def test_each_check_has_a_limit_and_the_report_is_whole_after_each(tmp_path, mon
 
     checks = json.loads((tmp_path / "out" / "gpu-report.json").read_text())["checks"]
     assert [check["status"] for check in checks] == ["passed", "failed", "cut off", "not run"]
+    assert all(
+        text in checks[2]["output"] for text in ("measured so far", "said so far", "in test_hangs")
+    )
     assert checks[0]["measured"] == {"figure": "7"}
     meanwhile = json.loads(checks[1]["measured"]["report"])["checks"]
     assert [check["status"] for check in meanwhile[:3]] == ["passed", "interrupted", "not run"]
