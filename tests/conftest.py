@@ -12,7 +12,8 @@ def pytest_addoption(parser):
     parser.addoption("--nccl", help="the libnccl.so.2 for the tests that need no torch")
     parser.addoption("--schedules", type=int, default=600, help="schedules on the fake NCCL")
     parser.addoption("--faults", type=int, default=12, help="fault runs on the real NCCL")
-    parser.addoption("--first-seed", type=int, default=0, help="where both campaigns start")
+    parser.addoption("--jobs", type=int, default=150, help="schedules of jobs in one process")
+    parser.addoption("--first-seed", type=int, default=0, help="where the campaigns start")
     parser.addoption(
         "--require-frameworks",
         action="store_true",
@@ -21,7 +22,9 @@ def pytest_addoption(parser):
 
 
 def pytest_report_header():
-    return "evidence: real NCCL on the simulated device, and a fake NCCL; a GPU only with -m gpu"
+    return (
+        "evidence: real NCCL on the simulated device, a fake NCCL or torch; a GPU only with -m gpu"
+    )
 
 
 def pytest_generate_tests(metafunc):

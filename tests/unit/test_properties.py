@@ -129,10 +129,24 @@ def test_a_peers_text_is_bounded_and_escaped(text):
     st.text() | st.just("\U0001f4a5" * 5000),
 )
 def test_a_message_survives_the_store(action, rank, reason, text):
-    sent = Message(action, rank, reason, text)
-    assert Message.decode(sent.encode().encode()) == Message(
-        action, rank, reason, one_line(text), sent.at
-    )
+    sent, line = Message(action, rank, reason, text, 1.5, text, text), one_line(text)
+    received = Message.decode(sent.encode().encode())
+    assert received == Message(action, rank, reason, line, 1.5, line, line)
+
+
+def test_a_message_may_gain_fields_and_another_version_means_abort():
+    sent = Message(Action.DESTROY, 3)
+    fields = json.loads(sent.encode())
+    assert Message.decode(json.dumps(fields | {"new": [1]}).encode()) == sent
+    newer = Message.decode(json.dumps(fields | {"version": 2}).encode())
+    assert newer.action is Action.ABORT and "version" in newer.text
+
+
+@given(st.sampled_from(["rank", "reason", "text", "at", "group", "action"]), json_values)
+def test_a_message_with_any_value_in_a_field_is_read_safely(field, value):
+    fields = json.loads(Message(Action.ABORT, 3).encode()) | {field: value}
+    message = Message.decode(json.dumps(fields).encode())
+    assert message.action is Action.ABORT and message.text.isprintable()
 
 
 @given(
@@ -160,6 +174,28 @@ def test_a_report_is_clean_only_if_nothing_went_wrong(report):
     else:
         with pytest.raises(nt.TeardownError):
             report.raise_for_status()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"results": ""},
+        {"results": {}},
+        {"results": [{"name": 1}]},
+        {"hooks": [{"name": "save", "status": "fine", "seconds": 0, "detail": ""}]},
+        {"notes": "text"},
+        {"phases": []},
+        {"seconds": "1"},
+        {"rank": True},
+        {"simulated": "no"},
+        {"earlier_leaks": None},
+        {"schema_version": True},
+    ],
+    ids=str,
+)
+def test_a_damaged_report_is_refused(damage):
+    with pytest.raises(ValueError, match="not a teardown report"):
+        nt.Report.from_dict(nt.Report().to_dict() | damage)
 
 
 @pytest.mark.parametrize("data", [{}, {"schema_version": 2}, {"schema_version": 1, "results": 3}])

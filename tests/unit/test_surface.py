@@ -40,6 +40,16 @@ def surface():
         for name in module.__all__:
             yield from described(f"{module.__name__}.{name}", getattr(module, name))
     yield "TeardownCallback" + signature(lightning.TeardownCallback)
+    # What public functions return, and what an exception carries.
+    hook = nt.before_teardown(print)
+    hook.remove()
+    for name, value in (
+        ("guard()", nt.guard()),
+        ("before_teardown()", hook),
+        ("PeerFailedError()", nt.PeerFailedError(0, "")),
+    ):
+        own = set(dir(value)) - set(dir(RuntimeError))
+        yield from (f"{name}.{member}" for member in sorted(own) if not member.startswith("_"))
     yield from (f"run {name} = {option[1]!r}" for name, option in run_command.OPTIONS.items())
 
 

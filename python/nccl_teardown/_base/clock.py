@@ -67,7 +67,7 @@ class Latch(Generic[T]):
 
     def __init__(self) -> None:
         self._box: dict[None, list[T]] = {}
-        self._alarms: set[Alarm] = set()
+        self._alarms: dict[Alarm, None] = {}
 
     def set(self, value: T) -> bool:
         """Returns whether this call was the first."""
@@ -111,7 +111,7 @@ class Deadline:
         alarm = self.clock.alarm()
         try:
             for latch in latches:
-                latch._alarms.add(alarm)
+                latch._alarms[alarm] = None
             while True:
                 passed = self.passed()  # First, so that a latch that was set in time counts.
                 if any(latch.is_set for latch in latches):
@@ -121,7 +121,7 @@ class Deadline:
                 alarm.sleep(self.remaining())
         finally:
             for latch in latches:
-                latch._alarms.discard(alarm)
+                latch._alarms.pop(alarm, None)
 
     def wait_in_slices(
         self, wait: Callable[[float], object], longest: float = timing.LONGEST_POLL

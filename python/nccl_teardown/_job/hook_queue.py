@@ -51,6 +51,7 @@ class HookQueue:
         self._skipped_in_this_attempt: set[Work] = set()
         self._put_off: set[Work] = set()
         self._given_up: dict[Work, None] = {}
+        self._exit_is_unsure = False
         self._inside = contextvars.ContextVar("inside a hook", default=False)
 
     def add(self, work: Work) -> Hook:
@@ -78,8 +79,9 @@ class HookQueue:
 
     def not_run(self) -> list[HookResult]:
         """What would be lost if the process ended now."""
+        why = _UNKNOWN_EXIT if self._exit_is_unsure else "the process ended first"
         return [
-            self._skips.get(work) or HookResult(work.name, "skipped", 0.0, _UNKNOWN_EXIT)
+            self._skips.get(work) or HookResult(work.name, "skipped", 0.0, why)
             for work in tuple(self._queue)
             if work.unsaved is None or work.unsaved()
         ]
@@ -94,6 +96,7 @@ class HookQueue:
         seen: set[Work] = set()
         if self._inside.get():  # A hook that tears the world down must not wait for itself.
             return results
+        self._exit_is_unsure |= occasion.unsure
         for rounds_left in range(timing.HOOK_ROUNDS, -1, -1):
             due = [w for w in tuple(self._queue) if w not in seen and self._is_due(w, occasion)]
             seen.update(due)

@@ -173,7 +173,11 @@ class Process:
             self.let_go_of_past_world(wait=True)  # Its failure is not this job's.
             self.hooks.new_attempt()
             self._jobs += (job,)
-            self._supervise()
+            try:
+                self._supervise()
+            except BaseException:
+                self.close_job(job)
+                raise
             return True
 
     def close_job(self, job: OpenJob) -> None:
@@ -265,6 +269,7 @@ class Process:
 
     def _after_atexit(self) -> None:
         """The timer starts only now, so that a slow upload in an atexit handler is not cut off."""
+        self._run_last_hooks()
         world = self._last_world
         if world is not None:
             world.close()

@@ -44,10 +44,6 @@ class Monitor:
     def is_on(self) -> bool:
         return not self._stopped.is_set
 
-    @property
-    def was_started(self) -> bool:
-        return self._listener is not None
-
     def start(self, silence: float) -> None:
         """Also after `stop`. For one thread at a time."""
         self._silence = max(silence, timing.SHORTEST_SILENCE)

@@ -53,5 +53,6 @@ class News:
 
     def delete(self) -> None:
         for index in itertools.count():
-            if not self._client.delete(self._key(index)):
+            if not self._client.has(self._key(index)):
                 return
+            self._client.delete(self._key(index))

@@ -98,8 +98,8 @@ class StoreClient:
         """For a key that is known to exist."""
         return bytes(self._retried(lambda store: store.get(_ROOT + key)))
 
-    def delete(self, key: str) -> bool:
-        return bool(self._retried(lambda store: store.delete_key(_ROOT + key)))
+    def delete(self, key: str) -> None:
+        self._retried(lambda store: store.delete_key(_ROOT + key))
 
     def wait(
         self,
@@ -113,9 +113,16 @@ class StoreClient:
         Only a store without connections is polled, and only there can `unless` end the wait.
         """
         full = [_ROOT + key for key in keys]
-        if self.store.has_connections:
-            self._retried(lambda store: store.wait(full, timedelta(seconds=timing.STORE_WAIT)))
-            return True
+        while self.store.has_connections:
+            # A long wait can lose several connections, so each that lasted a while earns a retry.
+            lasted = self._clock.after(timing.FIRST_RECONNECT)
+            try:
+                self._retried(lambda store: store.wait(full, timedelta(seconds=timing.STORE_WAIT)))
+            except RuntimeError:
+                if not lasted.passed():
+                    raise
+            else:
+                return True
 
         def given_up() -> bool:
             return unless is not None and unless.is_set

@@ -61,6 +61,7 @@ class World:
         self._lock = threading.Lock()
         self._running: list[GroupTeardown] = []
         self._ended = False  # Whether one of our teardowns has taken the whole world.
+        self._guarded = False
         self._past = Report(rank=self.rank)
         # The thread that trains, and its device, which no other thread can ask CUDA for.
         self._trainer: tuple[threading.Thread, int | None] | None = None
@@ -207,11 +208,13 @@ class World:
     # Failures.
 
     def start_monitor(self, silence: float) -> None:
+        self._guarded = True
         if self.peers and not self._ended:
             self.peers.monitor.start(silence)
 
     def withdraw(self) -> None:
         """Stops the monitor, and tells the peers that this rank is not guarded any more."""
+        self._guarded = False
         if self.peers and self.peers.monitor.is_on:
             self.clock.after(timing.MONITOR_END).wait(self.peers.withdraw())
 
@@ -249,7 +252,7 @@ class World:
 
     def _group_died(self, _: object) -> None:
         # torch's own destroy has ended it, and the store must not outlive it on our account.
-        if not self._ended and not (self.peers and self.peers.monitor.was_started):
+        if not (self._ended or self._guarded):
             self.close(wait=False)
 
     def close(self, *, wait: bool = True) -> None:

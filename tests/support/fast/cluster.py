@@ -1,0 +1,174 @@
+"""Ranks that run the real job layer, each with a Process of its own."""
+
+import contextlib
+import functools
+
+from nccl_teardown._base import timing
+from nccl_teardown._base.stop import Notice
+from nccl_teardown._errors import exit_code
+from nccl_teardown._job.ending import end_for_caller
+from nccl_teardown._job.hooks import Work
+from nccl_teardown._job.job import Job
+from nccl_teardown._job.lifetime import Lifetime
+from nccl_teardown._job.options import Options
+from nccl_teardown._job.process import Process
+from nccl_teardown._world.context import Context
+from nccl_teardown._world.request import Request
+
+from .fakes import FakeSystem, FakeTorch
+from .scheduler import ProcessClock, Scheduler
+from .store import Link, Server
+
+
+class Rank:
+    """The methods that are named like the public API do what that does, on this rank's Process."""
+
+    def __init__(self, cluster, index, size, host):
+        self.cluster, self.index, self.size, self.host = cluster, index, size, host
+        self.pid, self.clock = len(cluster.processes), ProcessClock(cluster.scheduler)
+        self.link = Link(cluster.server, self.clock)
+        self.torch, self.system = FakeTorch(self.clock, self.link), FakeSystem(self)
+        self.process = Process(Context(self.clock, self.system, self.torch))
+        self.torch.world_changed = self.process.world_changed
+        self.sleep = self.clock.sleep
+        self.code = self.error = self.ended_at = None
+        self.reports, self.ran = [], []
+        self.calls = []  # Each call's beginning, end, and the longest that it may take.
+
+    def start(self, program):
+        def main():
+            try:
+                program(self)
+            except (Exception, KeyboardInterrupt, SystemExit) as error:
+                self.error = error
+            self.clock.ignore_signals()
+            self.system.exit_interpreter(exit_code(self.error))
+
+        self.clock.start_main(main)
+
+    def end(self, code):
+        if self.clock.alive and not self.cluster.scheduler.over:
+            self.clock.alive, self.code, self.ended_at = False, code, self.cluster.scheduler.now
+            if self.link.is_hosted_here():
+                self.cluster.server.kill()
+
+    def freeze(self, seconds):
+        self.clock.frozen_until = self.cluster.scheduler.now + seconds
+        if self.link.is_hosted_here():
+            self.cluster.server.frozen_until = self.clock.frozen_until
+
+    def sigterm(self, limit):
+        """What the handler does when the program's own handler returns."""
+        end = self.clock.at(self.cluster.scheduler.now + limit)
+        self.process.context.hurry.notice.set(Notice(end.shifted(-limit * timing.ABORT_SHARE), end))
+
+    @contextlib.contextmanager
+    def _timed(self, worst):
+        began = self.cluster.scheduler.now
+        try:
+            yield
+        finally:
+            self.calls.append((began, self.cluster.scheduler.now, worst))
+
+    def init(self):
+        return self.torch.new_group("0", self.index, range(self.size))
+
+    def new_group(self, name, members):
+        return self.torch.new_group(name, members.index(self.index), members)
+
+    def before_teardown(self, name, seconds=0.0, *, timeout=600, then=lambda: None, **kind):
+        def work():
+            self.sleep(seconds)
+            then()
+            self.ran.append(name)
+
+        return self.process.add_hook(Work(name, work, timeout=timeout, **{"always": False} | kind))
+
+    def destroy_process_group(self, group=None, *, timeout=30, hooks=0, **options):
+        request = Request.checked(self.torch, group, timeout=timeout, **options)
+        with self._timed(timing.worst_destroy(timeout, request.peer_timeout or 0, hooks)):
+            self.reports.append(end_for_caller(self.process, request).report)
+        return self.reports[-1]
+
+    def install(self, **options):
+        self.process.install(Options(**options), lambda patches: None, {})
+
+    def _job(self, options, **more):
+        job = Job(
+            self.process,
+            Options(**options),
+            show=lambda rank, error: None,
+            on_end=lambda report, error: self.reports.append(report),
+            **more,
+        )
+        job.open()
+        return job
+
+    @contextlib.contextmanager
+    def guard(self, hooks=0, **options):
+        job, error = self._job(options), None
+        try:
+            yield job
+        except (Exception, KeyboardInterrupt, SystemExit) as raised:
+            error = raised
+        limits = job.options.teardown_timeout, job.options.peer_timeout
+        with self._timed(timing.worst_guard_exit(*limits, hooks)):
+            job.finish(error)
+        if error is not None:
+            raise error
+
+    def runner(self, main, **options):
+        lifetime = Lifetime(self._job({"on_peer_failure": "exit"} | options, owns_process=True))
+        try:
+            main()
+        except (Exception, KeyboardInterrupt, SystemExit) as error:
+            lifetime.main_ended(error, exit_code(error))
+            raise
+        lifetime.main_ended(None, 0)
+
+
+class Cluster:
+    def __init__(self, seed=0):
+        self.scheduler = Scheduler(seed)
+        self.server, self.processes, self.at = Server(self.scheduler), [], self.scheduler.at
+
+    def start(self, program, size=2, *, per_host=8, rank_0_hosts_store=False):
+        ranks = []
+        for index in range(size):
+            ranks.append(Rank(self, index, size, index // per_host))
+            self.processes.append(ranks[-1])
+            ranks[-1].start(program)
+        if rank_0_hosts_store:
+            self.server.host = ranks[0].link
+        return ranks
+
+    def run(self, limit=3000):
+        """Until every rank has ended or is frozen for good."""
+        until, waiting = self.scheduler.now + limit, list(self.processes)
+
+        def done():
+            while waiting and (
+                not waiting[-1].clock.alive or waiting[-1].clock.frozen_until > until
+            ):
+                waiting.pop()
+            return not waiting
+
+        self.scheduler.run(until, done)
+
+    def finish(self, program, size=2, **placement):
+        """Runs a job to its end. An assertion that fails inside a rank fails the test."""
+        ranks = self.start(program, size, **placement)
+        self.run()
+        for rank in ranks:
+            if isinstance(rank.error, AssertionError):
+                raise rank.error
+            assert not rank.clock.alive, f"rank {rank.index} hangs in {rank.clock.running()}"
+        return ranks
+
+    def key_names(self):
+        return [key.removeprefix("nccl_teardown/") for key in self.server.keys]
+
+
+def later(rank, seconds, action, *arguments):
+    """Does something to a rank from outside."""
+    rank.cluster.at(rank.cluster.scheduler.now + seconds, functools.partial(action, *arguments))

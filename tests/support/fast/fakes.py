@@ -1,0 +1,151 @@
+"""A torch whose groups only count their frees, and a system whose exits are only recorded."""
+
+from nccl_teardown._base import timing
+from nccl_teardown._base.clock import Latch
+from nccl_teardown._torch.seam import Torch
+from nccl_teardown._torch.target import Kind, Target
+
+
+def nothing(*_):
+    return None
+
+
+class Group:
+    """It is its own NCCL backend."""
+
+    bound_device_id = None
+
+    def __init__(self, torch, name, rank, members):
+        self._torch, self.name, self._rank, self.members = torch, name, rank, members
+        self.frees, self.work = [], None
+
+    def rank(self):
+        return self._rank
+
+    def size(self):
+        return len(self.members)
+
+    def stall(self):
+        """Enqueues a collective that only an abort ends."""
+        self.work = Latch()
+
+    def _free(self):
+        self._torch.synchronize()
+        self._torch.clock.sleep(timing.NCCL_PROXY_POLL * self._torch.clock.scheduler.dice.random())
+
+    def shutdown(self):
+        self.frees.append("destroy")
+        self._free()
+
+    def abort(self):
+        self.frees.append("abort")
+        if self.work:
+            self.work.set(None)
+        self._free()
+
+
+class FakeTorch(Torch):
+    check_support = release_extras = leak = bind = try_to_bind = nccl_library = nothing
+    recorded_error = wait_for_completion_hooks = stock_peer_waits = is_non_member = nothing
+    watch_groups = watch_async_saves = watch_init = live_graphs = nothing
+
+    def __init__(self, clock, link):
+        super().__init__()
+        self.clock, self._link, self.world_changed = clock, link, nothing
+        self.made, self._live = [], []
+
+    def new_group(self, name, rank, members):
+        self.made.append(Group(self, name, rank, members))
+        self._live.append(self.made[-1])
+        if len(self._live) == 1:
+            self.world_changed()
+        return self.made[-1]
+
+    def world(self):
+        return self._live[0] if self._live else None
+
+    def groups(self):
+        return list(self._live)
+
+    def name_of(self, group):
+        return group.name
+
+    def is_group(self, value):
+        return isinstance(value, Group)
+
+    def target_of(self, group, mode):
+        key = f"{group.name}-{group.members[0]}"
+        return Target(group, group.name, key, group.size(), mode, [(Kind.NCCL, group)])
+
+    def forget(self, doomed, *, whole_world):
+        self._live = [] if whole_world else [g for g in self._live if g not in doomed]
+        if whole_world:
+            self.world_changed()
+        return []
+
+    def store_of(self, group):
+        return self._link
+
+    def with_prefix(self, prefix, store):
+        return prefix
+
+    def current_device(self, training_device=None):
+        return 0
+
+    def synchronize(self):
+        for group in self.made:
+            if group.work:
+                self.clock.never().wait(group.work)
+
+    def pending_work(self):
+        return {g.name: "all_reduce" for g in self._live if g.work and not g.work.is_set}
+
+
+class FakeSystem:
+    other_threads_are_working = is_multiprocessing_child = has_stuck_communicators = nothing
+    can_handle_signals = prepare_for_exit_timer = nothing
+
+    def __init__(self, rank):
+        self._rank, self._clock = rank, rank.clock
+        self._started_at, self._timer_code = rank.clock.wall(), None
+        self._at_exit, self._main_thread_ends, self._in_place_of_0 = [], [], 0
+
+    def this_process(self):
+        return str(self._rank.pid)
+
+    def started_at(self):
+        return self._started_at
+
+    def is_running(self, seat):
+        other = self._rank.cluster.processes[int(seat.split()[0])]
+        if other.host != self._rank.host:
+            return None
+        stopped = other.clock.frozen_until > self._clock.scheduler.now
+        return other.clock.alive and (None if stopped else True)
+
+    def at_exit(self, during, after):
+        self._at_exit.append((during, after))
+
+    def when_main_thread_ends(self, function):
+        self._main_thread_ends.append(function)
+
+    def replace_exit_0(self, code):
+        self._in_place_of_0 = code
+
+    def arm_exit_timer(self, limit, code):
+        self._timer_code = code
+        self._clock.soon(lambda: self._rank.end(self._timer_code), limit)
+
+    def exit_now(self, code):
+        self._rank.end(code)
+        self._clock.scheduler.pause()
+
+    def exit_interpreter(self, code):
+        """In Python's order."""
+        for function in reversed(self._main_thread_ends):
+            function(code)
+        for during, _ in reversed(self._at_exit):
+            during()
+        for _, after in self._at_exit:
+            after()
+        self.exit_now(code or self._in_place_of_0)

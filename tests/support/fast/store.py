@@ -1,0 +1,116 @@
+"""A TCPStore in memory, with its server's and its connections' faults."""
+
+from nccl_teardown._base.clock import Latch
+
+
+class Server:
+    def __init__(self, scheduler):
+        self.scheduler, self.keys, self.requests = scheduler, {}, 0
+        self.host = None  # The link of the rank that runs it. Otherwise a launcher's agent does.
+        self.alive, self.frozen_until = True, 0.0
+        self.links, self.waiters = [], {}
+
+    def write(self, key, value):
+        self.keys[key] = value
+        self.wake(key)
+
+    def wake(self, key):
+        self.waiters.pop(key, Latch()).set(None)
+
+    def kill(self):
+        self.alive = False
+        for link in self.links:
+            link.cut()
+
+
+class Link:
+    """One rank's way to the server. It plays the WorldStore."""
+
+    has_connections, path = True, None
+
+    def __init__(self, server, clock):
+        self.server, self.clock, self.down_until, self.broken = server, clock, 0.0, Latch()
+        self.latency = 2e-4
+        server.links.append(self)
+
+    def cut(self, seconds=0.0):
+        """Breaks every open connection, and refuses new ones for a while."""
+        self.down_until = self.server.scheduler.now + seconds
+        broken, self.broken = self.broken, Latch()
+        broken.set(None)
+
+    def connect(self):
+        self.clock.sleep(0.001)
+        if not self.server.alive or self.down_until > self.server.scheduler.now:
+            raise ConnectionRefusedError
+        return Connection(self)
+
+    def is_hosted_here(self):
+        return self.server.host is self
+
+    def server_started_by_torch(self):
+        return None
+
+    def as_given_to_init(self, connection):
+        return connection
+
+
+class Connection:
+    def __init__(self, link):
+        self._server, self._clock, self._broken = link.server, link.clock, link.broken
+        self._keys, self._link = link.server.keys, link
+
+    def _travel(self):
+        """A connection can break before the server acts on a request, or after."""
+        delay = max(self._server.frozen_until - self._server.scheduler.now, 0) + self._link.latency
+        if self._clock.after(delay).wait(self._broken):
+            raise RuntimeError("Connection reset by peer")
+
+    def _request(self, act):
+        self._travel()
+        self._server.requests += 1
+        answer = act()
+        self._travel()
+        return answer
+
+    def add(self, key, amount):
+        def act():
+            self._server.write(key, b"%d" % (int(self._keys.get(key, 0)) + amount))
+            return int(self._keys[key])
+
+        return self._request(act)
+
+    def compare_set(self, key, expected, value):
+        def act():
+            if self._keys.get(key, b"") == expected.encode():
+                self._server.write(key, value.encode())
+            elif key not in self._keys:
+                self._server.wake(key)  # As torch's server does.
+            return self._keys.get(key, expected.encode())
+
+        return self._request(act)
+
+    def set(self, key, value):
+        self._request(lambda: self._server.write(key, value.encode()))
+
+    def check(self, keys):
+        return self._request(lambda: all(key in self._keys for key in keys))
+
+    def delete_key(self, key):
+        return self._request(lambda: self._keys.pop(key, None) is not None)
+
+    def _await(self, key):
+        if key not in self._keys:
+            written = self._server.waiters.setdefault(key, Latch())
+            self._clock.never().wait(written, self._broken)
+
+    def wait(self, keys, timeout):
+        self._request(lambda: [self._await(key) for key in keys])
+
+    def get(self, key):
+        def act():
+            while key not in self._keys and not self._broken.is_set:
+                self._await(key)
+            return self._keys.get(key)
+
+        return self._request(act)
