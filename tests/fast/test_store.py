@@ -7,7 +7,7 @@ import pytest
 
 from nccl_teardown import PeerFailedError
 from nccl_teardown._base import timing
-from support.fast.cluster import later
+from support.fast.cluster import Cluster, later
 from support.rank import outcomes
 
 
@@ -43,6 +43,16 @@ def test_signs_of_life_stop_again_after_a_late_rank_has_come(cluster):
     assert cluster.server.requests == after_the_wait
     cluster.run()
     assert [rank.code for rank in ranks] == [0] * 4
+
+
+def test_requests_for_each_rank_do_not_grow_with_the_ranks_that_wait():
+    def requests(size):
+        cluster = Cluster()
+        cluster.finish(guarded(lambda rank: rank.sleep(40 * rank.index / size)), size)
+        cluster.scheduler.close()
+        return cluster.server.requests / size
+
+    assert requests(64) < 1.2 * requests(8)
 
 
 @pytest.mark.parametrize("outage", [0, 3, 40])

@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from support import docs
 from support.launcher import run
 
@@ -46,6 +48,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow  # Seven processes import torch's test tools.
 def test_a_suite_passes_whoever_destroys_the_group_and_a_failing_test_does_not_hang(tmp_path):
     (tmp_path / "suite.py").write_text(docs.example("MultiProcessTestCase") + SUITE)
     plain = {"CI": ""}  # With CI set, torch's run_tests() needs xmlrunner and reports through it.

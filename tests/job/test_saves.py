@@ -59,7 +59,9 @@ def savers(launcher_with):
 
 @shares_dcp
 def test_stock_torch_loses_an_async_save_and_exits_0(savers):
-    assert not is_whole(savers(save, how="stock", fault=None).succeed().folder)
+    job = savers(save, how="stock", fault=None).wait()
+    # Now and then a rank crashes instead, as the save's thread races with the exit.
+    assert not is_whole(job.folder) and 0 in job.codes and max(job.codes) == 0, job
 
 
 @pytest.mark.parametrize("how", ["guard", "runner", "install", "track"])

@@ -82,16 +82,18 @@ class Agreement:
 
     def _keep_in_touch(self) -> None:
         """While this rank waits, has the monitors tell dead peers from late ones."""
-        renewal = self._began.shifted(timing.LATE)
+        renewal, looked = self._began.shifted(timing.LATE), False
         while not self.stop.wait(renewal.within(timing.WORLD_LOOK), self._over, self.verdicts):
             if self.stop.cause:
                 return
             if renewal.passed():
-                # This also leaves a connection open for forcing the verdict.
-                self._member.post(Action.WAITING)
-                renewal = self._clock.after(timing.WATCH_RENEWAL)
-            if not self._whole_world:
+                if self._member.news.renewal().passed():
+                    self._member.post(Action.WAITING)
+                renewal = max(self._member.news.renewal(), self._clock.after(timing.WORLD_LOOK))
+            # For the world one look is enough: it leaves a connection open for forcing the verdict.
+            if not (self._whole_world and looked):
                 self._look_at_world()
+                looked = True
 
     def _await(self, names: list[str]) -> None:
         self._member.client.wait([self._member.key(name) for name in names])

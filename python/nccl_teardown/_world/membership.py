@@ -82,7 +82,7 @@ class Membership:
             while (epoch := self._pointed_at()) != self._epoch:
                 if self._take_seat(epoch):
                     self._counted = self._has_left = False
-                    self._news, self._epoch = News(self.client, epoch), epoch
+                    self._news, self._epoch = News(self.clock, self.client, epoch), epoch
                     break
                 self._supersede(epoch)
             self._update_count()
@@ -109,7 +109,7 @@ class Membership:
         successor = _new_epoch()
         if self.client.swap(_POINTER, epoch, successor) == successor.encode():
             # A peer may have found a free seat in the old epoch, and be listening there.
-            News(self.client, epoch).post(self.message(Action.RECHECK))
+            News(self.clock, self.client, epoch).post(self.message(Action.RECHECK))
 
     def retire_epoch(self) -> None:
         """Call before deleting the epoch's keys, so that no later world joins it."""
