@@ -167,6 +167,14 @@ def test_a_restart_gets_an_epoch_of_its_own_whoever_comes_first(cluster, first, 
     assert [(r.code, r.reports[0].clean) for r in cluster.finish(restarted)] == [(0, True)] * 2
 
 
+def test_ranks_of_the_last_attempt_that_still_run_do_not_unseat_their_successors(cluster):
+    cluster.start(guarded(lambda rank: rank.sleep(100)), 3)
+    cluster.run(5)
+    ranks = cluster.start(guarded(lambda rank: rank.sleep(10)), 3)
+    cluster.run(20)
+    assert [(rank.code, rank.reports[0].clean) for rank in ranks] == [(0, True)] * 3
+
+
 def test_installing_again_on_one_world_keeps_peer_timeout(cluster):
     def program(rank):
         rank.install()

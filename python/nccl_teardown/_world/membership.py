@@ -79,12 +79,16 @@ class Membership:
         """Takes this rank's seat. Call it again to follow the peers to a newer epoch, and to bring
         the store into line with `attend`."""
         with self._turn():
-            while (epoch := self._pointed_at()) != self._epoch:
+            epoch = self._pointed_at()
+            while epoch != self._epoch:
                 if self._take_seat(epoch):
                     self._counted = self._has_left = False
                     self._news, self._epoch = News(self.clock, self.client, epoch), epoch
-                    break
-                self._supersede(epoch)
+                elif self._epoch is None:
+                    self._supersede(epoch)
+                    epoch = self._pointed_at()
+                else:  # This rank has been replaced, and must not unseat its successor.
+                    epoch = self._epoch
             self._update_count()
             return epoch
 
