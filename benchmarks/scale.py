@@ -77,7 +77,7 @@ def _agree(port: int, size: int) -> tuple[float, list[Counter[str]]]:
     shared = dist.PrefixStore("0/", dist.TCPStore("127.0.0.1", port))
     stores, context = [_CountedStore(shared) for _ in range(size)], Context()
     handover, stop = Handover(context), StopSignal(context.hurry)
-    ranks = [Peers(context, handover, stores[rank], stop, rank, size) for rank in range(size)]
+    ranks = [Peers(context, handover, stores[rank], stop, stop, rank, size) for rank in range(size)]
     groups = {str(number): size for number in range(GROUPS)}
     deadline = context.clock.after(processes.SETUP_LIMIT)
 

@@ -227,6 +227,44 @@ def test_a_hook_that_a_failed_attempt_skipped(cluster, runner, then, ran, code):
         }.get(then, "skipped")
 
 
+def test_a_second_teardown_after_an_abort_is_no_retry(cluster):
+    def program(rank):
+        rank.before_teardown("publish")
+        with contextlib.suppress(OSError), rank.guard():
+            rank.init()
+            raise OSError
+        assert statuses(rank.destroy_process_group()) == {"publish": "skipped"}
+
+    (rank,) = cluster.finish(program, 1)
+    assert (rank.ran, rank.code) == ([], 1)
+
+
+def test_with_no_world_and_no_guard_a_later_call_is_the_retry(cluster):
+    def program(rank):
+        rank.before_teardown("publish")
+        rank.destroy_process_group(error=OSError())
+        assert rank.destroy_process_group().clean
+
+    assert cluster.finish(program, 1)[0].ran == ["publish"]
+
+
+@pytest.mark.parametrize("installed", [False, True])
+@pytest.mark.parametrize(("start", "status"), [(1, "overran"), (9, "skipped")])
+def test_hooks_hear_of_a_peer_that_aborts_over_an_exception(cluster, installed, start, status):
+    def program(rank):
+        if installed:
+            rank.install()
+        rank.init()
+        rank.sleep(5 if rank.index else start)
+        if rank.index == 0:
+            rank.before_teardown("gather", 500)
+        rank.destroy_process_group(error=OSError() if rank.index else None)
+
+    rank = cluster.finish(program)[0]
+    assert statuses(rank.reports[0]) == {"gather": status} and rank.ended_at < 40
+    assert rank.code == 1 and outcomes(rank.reports[0]) == [("aborted", "peer_failed")]
+
+
 ALL_FACTS = [
     Facts(*values)
     for values in itertools.product([None, 0, 7], [0, 130], [False, True], [False, True], [0, 75])

@@ -37,6 +37,55 @@ def test_guards_under_the_runner_tear_down_and_report_their_own_worlds(ranks):
     )
 
 
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_runner_leaves_the_hooks_to_a_guard_on_another_thread(raw_ranks, fails):
+    def main(fails):
+        def train():
+            with nt.guard():
+                nt.before_teardown(lambda: rank.note(published=True))
+                entered.set()
+                time.sleep(0.5)
+                rank.note(trained=True)
+                assert not fails
+
+        entered = threading.Event()
+        threading.Thread(target=train).start()
+        entered.wait(30)
+
+    (process,) = raw_ranks(main, size=1, runner=[], fails=fails).wait()
+    assert (process.code, list(process.notes)) == (fails, ["trained", "published"][: 2 - fails])
+
+
+def test_a_handlers_exit_during_a_failed_attempt_comes_before_the_next(raw_ranks):
+    def main():
+        import contextlib
+
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        for attempt in range(2):
+            with contextlib.suppress(OSError), nt.guard():
+                rank.note(attempt=attempt)
+                nt.before_teardown(lambda: os.kill(os.getpid(), signal.SIGTERM), when="always")
+                nt.before_teardown(lambda: time.sleep(0.3), when="always")
+                raise OSError
+
+    assert raw_ranks(main, size=1).succeed()[0].notes == {"attempt": 0}
+
+
+def test_a_hook_that_overran_does_not_cut_an_atexit_handler_off(raw_ranks):
+    def main():
+        import atexit
+        import contextlib
+
+        from nccl_teardown._base import timing
+
+        timing.FINALIZE_LIMIT = 1
+        atexit.register(lambda: (time.sleep(2), rank.note(uploaded=True)))
+        with contextlib.suppress(nt.TeardownError), nt.guard():
+            nt.before_teardown(rank.idle, timeout=0.1)
+
+    assert raw_ranks(main, size=1).wait()[0].notes == {"uploaded": True}
+
+
 def test_a_guards_preempt_timeout_counts_under_the_runner(raw_ranks):
     def main():
         with nt.guard(preempt_timeout=2):
@@ -139,12 +188,18 @@ def test_every_kind_of_function_runs_as_a_hook_and_can_be_guarded(raw_ranks):
     [
         ("pass", True, 0),
         ("threading.Timer(0.3, rank.note, kwargs={'trained': True}).start()", True, 0),
+        (
+            "import concurrent.futures as c; pool = threading.pool = c.ThreadPoolExecutor(); "
+            "pool.submit(threading.Timer(0.3, rank.note, kwargs={'trained': True}).run)",
+            True,
+            0,
+        ),
         ("1 / 0", False, 1),
         ("sys.exit(3)", False, 3),
         ("sys.exit(0)", False, 1),
         ("import atexit; atexit.register(nt.destroy_process_group); sys.exit(0)", True, 0),
     ],
-    ids=["returns", "thread", "raises", "exit-3", "exit-0", "destroy-in-atexit"],
+    ids=["returns", "thread", "executor", "raises", "exit-3", "exit-0", "destroy-in-atexit"],
 )
 def test_hooks_with_no_destroy_call_run_at_exit_or_fail_it(raw_ranks, ending, published, code):
     def main(ending):
@@ -212,6 +267,8 @@ def test_uninstall_leaves_no_patch_behind(ranks):
         dist.destroy_process_group()
         nt.uninstall()
         assert [name for name, value in before.items() if vars(c10d)[name] is not value] == []
+        nt.install()
+        assert c10d._new_process_group_helper is not before["_new_process_group_helper"]
 
     ranks(main, size=2).succeed()
 

@@ -42,16 +42,20 @@ def is_multiprocessing_child() -> bool:
 
 
 def other_threads_are_working() -> bool:
-    """Whether Python will wait for a thread of the program's, other than an executor's."""
-    import concurrent.futures.process
-    import concurrent.futures.thread
+    """Whether Python will wait for a thread of the program's, other than an idle executor's."""
+    frames = sys._current_frames()
 
-    pooled = {
-        *concurrent.futures.thread._threads_queues,
-        *concurrent.futures.process._threads_wakeups,
-    }
-    threads = set(threading.enumerate()) - pooled - {threading.main_thread()}
-    return any(not thread.daemon for thread in threads)
+    def is_idle(thread: threading.Thread) -> bool:
+        if hasattr(thread, "pending_work_items"):  # It manages a ProcessPoolExecutor.
+            return not thread.pending_work_items
+        frame = frames.get(thread.ident or 0)
+        place = frame and (frame.f_globals.get("__name__"), frame.f_code.co_name)
+        if place != ("concurrent.futures.thread", "_worker"):
+            return False
+        return bool(frame and frame.f_locals["work_queue"].empty())
+
+    others = (thread for thread in threading.enumerate() if thread is not threading.main_thread())
+    return any(not (thread.daemon or is_idle(thread)) for thread in others)
 
 
 def _exit_code_of_program(outermost: FrameType | None) -> int | None:

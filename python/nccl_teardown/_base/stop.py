@@ -76,7 +76,7 @@ class StopSignal:
     def __init__(self, hurry: Hurry, parent: StopSignal | None = None) -> None:
         self.hurry = hurry
         self.failure = Latch[Cause]()
-        self._failures: list[Latch[Cause]] = [*(parent._failures if parent else ()), self.failure]
+        self.failures: list[Latch[Cause]] = [*(parent.failures if parent else ()), self.failure]
 
     def child(self) -> StopSignal:
         return StopSignal(self.hurry, self)
@@ -86,14 +86,18 @@ class StopSignal:
         self.failure.set(cause)
 
     @property
+    def has_failed(self) -> bool:
+        return any(latch.is_set for latch in self.failures)
+
+    @property
     def cause(self) -> Cause | None:
         """Why to stop now, or None. The world's failure says most, so it comes first."""
-        for latch in (*self._failures, self.hurry.exiting):
+        for latch in (*self.failures, self.hurry.exiting):
             if latch.is_set:
                 return latch.value
         return SIGTERM if self.hurry.is_out_of_time() else None
 
     def wait(self, deadline: Deadline, *latches: Latch[Any]) -> bool:
         """`deadline.wait(*latches)`, which also ends as soon as there is a cause to stop."""
-        self.hurry.wait(deadline, *latches, *self._failures, self.hurry.exiting)
+        self.hurry.wait(deadline, *latches, *self.failures, self.hurry.exiting)
         return any(latch.is_set for latch in latches)

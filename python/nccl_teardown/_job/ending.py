@@ -21,7 +21,8 @@ def end(process: Process, request: Request) -> Ending:
     process.watch_exit()
     hooks: list[HookResult] = []
     if request.whole_world and request.hooks is Hooks.RUN:
-        hooks = process.run_hooks(success=request.error is None)
+        bare = process.job is None and process.torch.world() is None
+        hooks = process.run_hooks(success=request.error is None, bare=bare)
     if notice := process.sigterm.notice():
         left = timing.TEARDOWN_SHARE * notice.end.remaining()
         request = dataclasses.replace(request, budget=request.budget.within(left))
@@ -32,7 +33,7 @@ def end(process: Process, request: Request) -> Ending:
         ending = world.tear_down(request, process.hooks.still_running)
     if world is not None and request.whole_world:
         if request.hooks is Hooks.PUT_OFF:
-            well = request.error is None and not world.stop.failure.is_set
+            well = request.error is None and not world.usable.has_failed
             process.hooks.put_off(success=well and ending.report.clean)
         if process.job is None:
             process.let_go_of_past_world(wait=False)

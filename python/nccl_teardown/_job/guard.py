@@ -28,6 +28,7 @@ class Guard(contextlib.ContextDecorator):
         self._entries: list[tuple[int, Job]] = []  # With the thread that entered.
 
     def __enter__(self) -> Guard:
+        current().sigterm.raise_owed_exit()
         job = Job(current(), self._options)
         self._entries.append((threading.get_ident(), job))
         self.report = None

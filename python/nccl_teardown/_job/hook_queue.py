@@ -16,8 +16,8 @@ from .._world.context import Context
 from .hooks import Hook, Work
 
 _UNKNOWN_EXIT = (
-    "Python does not reveal whether sys.exit meant success; "
-    "call nccl_teardown.destroy_process_group() before it, or use a guard or the runner"
+    "Python does not reveal whether the script succeeded, as after sys.exit; "
+    "call nccl_teardown.destroy_process_group() at its end, or use a guard or the runner"
 )
 
 
@@ -30,8 +30,9 @@ class Occasion:
     device: int | None
     patience: float
     saves_only: bool = False
-    # At the exit, a hook that an error made us skip stays skipped unless the job has tried again.
-    at_exit: bool = False
+    # For a call in a program that has no world and no guard, whose attempts cannot be seen. A
+    # later call of that kind is taken for a retry.
+    bare: bool = False
     # For an exit whose code is hidden: a "success" hook runs only if a clean teardown put it off.
     unsure: bool = False
 
@@ -48,7 +49,7 @@ class HookQueue:
         self._context, self._clock, self._on_result = context, context.clock, on_result
         self._queue: dict[Work, None] = {}
         self._skips: dict[Work, HookResult] = {}
-        self._skipped_in_this_attempt: set[Work] = set()
+        self._barred: dict[Work, bool] = {}  # Skipped in this attempt; true if by a bare call.
         self._put_off: set[Work] = set()
         self._given_up: dict[Work, None] = {}
         self._exit_is_unsure = False
@@ -62,11 +63,11 @@ class HookQueue:
         self._queue.pop(work, None)
         self._skips.pop(work, None)
         self._put_off.discard(work)
-        self._skipped_in_this_attempt.discard(work)
+        self._barred.pop(work, None)
 
     def new_attempt(self) -> None:
         """Call when a world begins or a guard is entered."""
-        self._skipped_in_this_attempt = set()
+        self._barred = {}
 
     def put_off(self, *, success: bool) -> None:
         """Call after a teardown that left the queue alone."""
@@ -86,9 +87,13 @@ class HookQueue:
             if work.unsaved is None or work.unsaved()
         ]
 
-    def still_running(self) -> list[str]:
+    def still_running(self, *, saves_only: bool = False) -> list[str]:
         """The names of the hooks that were given up and have not ended."""
-        return [work.name for work in tuple(self._given_up) if not work.ended.is_set]
+        running = (work for work in tuple(self._given_up) if not work.ended.is_set)
+        return [work.name for work in running if work.is_save or not saves_only]
+
+    def may_need_peers(self) -> bool:
+        return any(not work.always for work in tuple(self._queue))
 
     def run(self, occasion: Occasion) -> list[HookResult]:
         """First in, first out. Each round of it takes `timing.worst_hooks` at most."""
@@ -116,15 +121,14 @@ class HookQueue:
     def _is_due(self, work: Work, occasion: Occasion) -> bool:
         if work.is_save or occasion.saves_only:
             return work.is_save
-        if occasion.at_exit and work in self._skipped_in_this_attempt:
-            return False
         return work.always or not occasion.unsure or work in self._put_off
 
     def _settle(self, work: Work, occasion: Occasion, waited_for_saves: float) -> HookResult | None:
-        failed = not occasion.success or occasion.stop.failure.is_set
+        barred = work in self._barred and not (self._barred[work] and occasion.bare)
+        failed = barred or not occasion.success or occasion.stop.has_failed
         if failed and not (work.always or work.began.is_set):
             if work.unsaved is None:
-                return self._skip(work)
+                return self._skip(work, bare=occasion.bare and not barred)
             if work.unsaved():
                 return self._report(work, _failed(work, "it needs every rank"))
             self._remove(work)
@@ -147,7 +151,7 @@ class HookQueue:
         if work.always:  # It needs no peer, so a failure is no reason to stop.
             hurry.wait(deadline, *done)
             return ""
-        if occasion.success and not hurry.wait(deadline, *done, occasion.stop.failure):
+        if occasion.success and not hurry.wait(deadline, *done, *occasion.stop.failures):
             return ""
         deadline = deadline.within(occasion.patience)
         while not hurry.wait(deadline.within(timing.DRAIN_LOOK), *done):
@@ -168,9 +172,9 @@ class HookQueue:
             not occasion.stop.hurry.wait(min(limit, deadline), idle.ended, *done) and limit.passed()
         )
 
-    def _skip(self, work: Work) -> HookResult:
+    def _skip(self, work: Work, *, bare: bool = False) -> HookResult:
         skip = self._skips.setdefault(work, HookResult(work.name, "skipped", 0.0, "the job failed"))
-        self._skipped_in_this_attempt.add(work)
+        self._barred[work] = bare
         self._on_result(skip)
         return skip
 

@@ -91,15 +91,18 @@ class Job:
     def run_hooks_before_exit(self) -> bool:
         """For a job that lasts until the exit. Returns whether the rest of its end can wait for
         atexit, where the program's threads and handlers no longer need the groups."""
+        world = self.process.last_world()
+        # If another thread is still training, only the saves are due.
+        early = self.process.job is not self or bool(world and world.trains_on_another_thread())
         self._winding_down = True
         try:
-            self.process.run_hooks(success=True, at_exit=True)
+            self.process.run_hooks(success=True, saves_only=early)
         finally:
             self._winding_down = False
         self._left_to_atexit = not (self._lost() or self.process.sigterm.exit_asked_for())
         return self._left_to_atexit
 
-    def finish(self, error: BaseException | None, *, at_exit: bool = False) -> None:
+    def finish(self, error: BaseException | None) -> None:
         """Raises only if the block succeeded, and either the job did not or SIGTERM's handler asked
         for an exit meanwhile. Returns within `timing.worst_guard_exit`."""
         if not self.is_open:
@@ -115,7 +118,7 @@ class Job:
                 self._fail(error)
             else:
                 try:
-                    self._succeed(at_exit)
+                    self._succeed()
                 except BaseException as late:
                     error = late
                     self._fail(late)
@@ -128,9 +131,9 @@ class Job:
     def _lost(self) -> list[HookResult]:
         return self.process.exit.untold(lost_saves(self._record.hooks()))
 
-    def _succeed(self, at_exit: bool) -> None:
+    def _succeed(self) -> None:
         process = self.process
-        process.run_hooks(success=True, at_exit=at_exit)
+        process.run_hooks(success=True)
         if lost := self._lost():
             process.exit.excuse(self._record.hooks())
             raise TeardownError(f"not everything was saved: {'; '.join(map(str, lost))}")
@@ -189,7 +192,7 @@ class Job:
             asked = process.sigterm.remove(self)
         if notice and asked and error is not None and error is not asked:
             # The exception goes on unchanged. If it is caught, the exit must still come.
-            process.sigterm.bound_exit(notice.end)
+            process.sigterm.owe_exit(asked, notice.end)
         return asked
 
     # Ends from a side thread. Nothing is aborted: that would wake the main thread with garbage in

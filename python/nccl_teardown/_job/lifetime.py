@@ -52,7 +52,7 @@ class Lifetime:
         if not job.is_open:
             return
         try:
-            job.finish(error, at_exit=True)
+            job.finish(error)
         except BaseException as late:
             if not isinstance(late, PeerFailedError | SystemExit):  # Those have been named.
                 log(logging.ERROR, job.report.rank, str(late) or type(late).__name__)

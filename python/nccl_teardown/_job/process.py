@@ -115,7 +115,7 @@ class Process:
 
     def stop_signal(self) -> StopSignal:
         world = self.last_world()
-        return StopSignal(self.context.hurry) if world is None else world.stop
+        return StopSignal(self.context.hurry) if world is None else world.usable
 
     def device(self) -> int | None:
         world = self.last_world()
@@ -198,6 +198,7 @@ class Process:
             self.apply_patches({**named, "torch": patch_torch})
             self.watch_exit()
             self._installed = options
+            self.handover.resume()
             self._supervise()
 
     def add_integration(self, name: str, patch: Callable[[Patches], None]) -> None:
@@ -231,6 +232,8 @@ class Process:
     def run_hooks(self, *, success: bool, **how: bool) -> list[HookResult]:
         """`how` holds the other fields of an Occasion."""
         self.sigterm.notice()
+        if success and self.hooks.may_need_peers() and (world := self.world()):
+            world.listen_for_failures()
         patience = (self.options or Options()).preempt_timeout
         return self.hooks.run(Occasion(success, self.stop_signal(), self.device(), patience, **how))
 
@@ -257,15 +260,13 @@ class Process:
         if is_child and not (code or self._jobs) and self.exit.code_in_place_of_0():
             self.exit.note(program=0)
             self.exit.exit_now()
-        if self.hooks.still_running():  # Python may be about to wait for that save's thread.
-            self.exit.bound(timing.FINALIZE_LIMIT)
+        if self.hooks.still_running(saves_only=True) and system.other_threads_are_working():
+            self.exit.bound(timing.FINALIZE_LIMIT)  # Python is about to wait for that save.
 
     def _run_last_hooks(self, *, saves_only: bool = False) -> None:
         if self.hooks.not_run():
             code, saves_only = self._main_thread_code, saves_only or bool(self._jobs)
-            self.run_hooks(
-                success=not code, saves_only=saves_only, at_exit=True, unsure=code is None
-            )
+            self.run_hooks(success=not code, saves_only=saves_only, unsure=code is None)
 
     def _after_atexit(self) -> None:
         """The timer starts only now, so that a slow upload in an atexit handler is not cut off."""

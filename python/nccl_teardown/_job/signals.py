@@ -53,6 +53,7 @@ class SigtermHandler:
         self._called_from_side = False
         # The exit that the signal asked for. A job that is ending keeps it here until it is done.
         self._asked: SystemExit | None = None
+        self._owed: list[SystemExit] = []
 
     def add(self, job: Preemptible) -> None:
         if job in self._jobs or not self._context.system.can_handle_signals():
@@ -98,6 +99,16 @@ class SigtermHandler:
 
     def exit_asked_for(self) -> SystemExit | None:
         return self._asked if self._jobs else None
+
+    def owe_exit(self, asked: SystemExit, end: Deadline) -> None:
+        """For an exit that another exception kept from being raised. It comes when the program
+        enters a guard again, or else at `end`."""
+        self._owed = [asked]
+        self._bound_exit(end)
+
+    def raise_owed_exit(self) -> None:
+        if self._owed:
+            raise self._owed.pop()
 
     def notice(self) -> Notice | None:
         """What the signal leaves, if it has come. Sets the hurry, if nobody has yet."""
@@ -173,7 +184,7 @@ class SigtermHandler:
 
         theirs, fatal = self._theirs, self._is_fatal()
         if fatal:
-            self.bound_exit(end)
+            self._bound_exit(end)
         patience = at(timing.HANDLER_SHARE)
         if not callable(theirs):
             patience = patience.within(timing.BLOCKED_MAIN_THREAD)
@@ -194,12 +205,12 @@ class SigtermHandler:
             _core.forget_sigterm()
             self._hurry.lapse()
 
-    def bound_exit(self, end: Deadline) -> None:
+    def _bound_exit(self, end: Deadline) -> None:
         self._exit.note(preempted=True)
         self._exit.bound(end.remaining())
 
     def _end_job(self, end: Deadline, code: int, *, overdue: bool) -> None:
-        self.bound_exit(end)
+        self._bound_exit(end)
         if jobs := self._jobs:
             jobs[-1].end_for_sigterm(code, overdue=overdue)
 

@@ -231,7 +231,10 @@ class Agreement:
         cause_of = {self._ballot_of[key]: cause for key, cause in ordered}
 
         def decide(ballot: Ballot) -> Message:
-            return ballot.decide(self._abort(cause_of[ballot]))
+            verdict = ballot.decide(self._abort(cause_of[ballot]))
+            if self._whole_world and verdict.is_failure and verdict.rank == self._member.rank:
+                self._member.post(Action.ABORTED, verdict.cause)
+            return verdict
 
         return self._start("announce", lambda: self._collect(decide)).ended
 

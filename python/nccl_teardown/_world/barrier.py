@@ -11,7 +11,7 @@ class OptionalBarrier:
     """Making one counts as arriving. For one thread, except for `release`."""
 
     def __init__(self, world: World, name: str) -> None:
-        self._peers, self._clock, self._stop = world.peers, world.clock, world.stop.child()
+        self._peers, self._clock, self._stop = world.peers, world.clock, world.usable.child()
         self._agreement = world.peers and world.peers.agree(
             {name: world.size}, self._stop, whole_world=False
         )
@@ -23,7 +23,7 @@ class OptionalBarrier:
     def wait(self, limit: float, grace: float) -> None:
         """Waits `limit` for late ranks, and `grace` for ranks that are unguarded."""
         if self._peers and self._agreement:
-            unguarded_after = grace if self._peers.monitor.is_on else None
+            unguarded_after = grace if self._peers.monitor.since_init else None
             self._agreement.wait_for_late_ranks(self._clock.after(limit), unguarded_after)
 
     def leave(self) -> None:

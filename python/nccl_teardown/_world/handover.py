@@ -55,6 +55,11 @@ class Handover:
         self._patches.undo(["init"])
         self._release_server.set(None)
 
+    def resume(self) -> None:
+        """Undoes `disable`."""
+        if self._marked is not None:
+            self.enable()
+
     def inherit(self, parent: Handover) -> None:
         """In the child of a fork, takes the parent's patches over, and none of its worlds."""
         if parent._patches.names():

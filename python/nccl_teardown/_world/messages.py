@@ -22,6 +22,7 @@ class Action(TextEnum):
     FOLLOW = "follow"  # A peer is inside torch's own destroy, and waits there for us.
     ABORT = "abort"
     # Other news.
+    ABORTED = "aborted"  # A rank has aborted the world over an exception, which it may survive.
     WAITING = "waiting"  # A rank is waiting for its peers, so they should give signs of life.
     RECHECK = "recheck"  # Wakes the monitors, to see whether to stop or to change their epoch.
     CLOSED = "closed"  # No more news will come.

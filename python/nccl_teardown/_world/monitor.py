@@ -28,8 +28,10 @@ class Monitor:
     news, which the last monitor to stop posts.
     """
 
-    def __init__(self, member: Membership, stop: StopSignal) -> None:
-        self._member, self._clock, self._stop = member, member.clock, stop
+    def __init__(self, member: Membership, stop: StopSignal, usable: StopSignal) -> None:
+        self._member, self._clock, self._stop, self._usable = member, member.clock, stop, usable
+        # Whether it was started by a guard or install(), as every rank's then is.
+        self.since_init = False
         self._silence = timing.SHORTEST_SILENCE
         self._stopped = Latch[None]()
         self._stopped.set(None)
@@ -44,8 +46,21 @@ class Monitor:
     def is_on(self) -> bool:
         return not self._stopped.is_set
 
-    def start(self, silence: float) -> None:
+    def start_late(self) -> None:
+        """For a world that nothing guards, once its hooks need to hear of a peer's failure."""
+        if not self.is_on:
+            self.start(2 * timing.TEARDOWN_TIMEOUT, since_init=False)
+            look = BackgroundCall(self._clock, "read-verdict", self._look_at_verdict)
+            self._clock.after(timing.STORE_PATIENCE).wait(look.ended)
+
+    def _look_at_verdict(self) -> None:
+        verdict = self._member.read(WORLD_VERDICT)
+        if verdict is not None and verdict.is_failure:
+            self._usable.fail(verdict.cause)
+
+    def start(self, silence: float, *, since_init: bool = True) -> None:
         """Also after `stop`. For one thread at a time."""
+        self.since_init = since_init
         self._silence = max(silence, timing.SHORTEST_SILENCE)
         if self.is_on:
             return
@@ -58,6 +73,7 @@ class Monitor:
 
     def stop(self) -> None:
         """Never blocks."""
+        self.since_init = False
         self._stopped.set(None)
 
     def wait_for_end(self, deadline: Deadline) -> bool:
@@ -91,7 +107,9 @@ class Monitor:
                     self._learn(news.cause)
                     self.say_farewell()
                     return
-                if news.action is Action.WAITING:
+                if news.action is Action.ABORTED:
+                    self._usable.fail(news.cause)
+                elif news.action is Action.WAITING:
                     self._renew_lease()
                 elif news.action is Action.RECHECK and self.is_on:
                     joined = False

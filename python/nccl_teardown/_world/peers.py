@@ -34,13 +34,14 @@ class Peers:
         handover: Handover,
         store: WorldStore,
         stop: StopSignal,
+        usable: StopSignal,
         rank: int,
         size: int,
     ) -> None:
         self._clock, self._handover, self._stop = context.clock, handover, stop
         self._client = StoreClient(context.clock, store)
         self._member = Membership(context.clock, context.system, self._client, rank, size)
-        self.monitor = Monitor(self._member, stop)
+        self.monitor = Monitor(self._member, stop, usable)
         # A group's name can come back after it is destroyed, and then needs a new ballot.
         self._rounds: Counter[str] = Counter()
         self._aborted: set[str] = set()

@@ -155,7 +155,7 @@ class GroupTeardown:
         if agreement and self._peers and wanted and request.peer_timeout is not None:
             with self._phase("peers"):
                 late = self._clock.at(self.began + request.peer_timeout)
-                unguarded_after = grace if self._peers.monitor.is_on else None
+                unguarded_after = grace if self._peers.monitor.since_init else None
                 if not agreement.wait_for_late_ranks(late, unguarded_after):
                     grace = min(grace, timing.VOTE_LEAD)
             start = self._clock.now()

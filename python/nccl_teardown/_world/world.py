@@ -51,12 +51,16 @@ class World:
         self._context, self.clock, self._torch = context, context.clock, context.torch
         self.rank: int = group.rank()
         self.size: int = group.size()
-        self.stop = StopSignal(context.hurry)
+        self.stop = StopSignal(context.hurry)  # Fails when the job has.
+        # Also fails when a peer aborts the world over an exception, although the job may try again.
+        self.usable = self.stop.child()
         self.closed = Latch[None]()
         store = self._torch.store_of(group) if self.size > 1 else None
         self.peers: Peers | None = None
         if store is not None:
-            self.peers = Peers(context, handover, store, self.stop, self.rank, self.size)
+            self.peers = Peers(
+                context, handover, store, self.stop, self.usable, self.rank, self.size
+            )
         self._group = weakref.ref(group, self._group_died)
         self._lock = threading.Lock()
         self._running: list[GroupTeardown] = []
@@ -76,6 +80,11 @@ class World:
 
     def is_training_thread(self) -> bool:
         return self._trainer is not None and self._trainer[0] is threading.current_thread()
+
+    def trains_on_another_thread(self) -> bool:
+        """One that Python will wait for."""
+        thread = None if self._trainer is None or self.is_training_thread() else self._trainer[0]
+        return thread is not None and thread.is_alive() and not thread.daemon
 
     def device(self) -> int | None:
         """The device for work that is done on the calling thread's behalf."""
@@ -160,7 +169,7 @@ class World:
                     rank=self.rank,
                     device=device,
                     peers=self.peers,
-                    stop=self.stop,
+                    stop=self.usable,
                     running_hooks=running_hooks,
                 )
                 self._running = [*self._running, teardown]
@@ -211,6 +220,10 @@ class World:
         self._guarded = True
         if self.peers and not self._ended:
             self.peers.monitor.start(silence)
+
+    def listen_for_failures(self) -> None:
+        if self.peers and not (self._ended or self._guarded):
+            self.peers.monitor.start_late()
 
     def withdraw(self) -> None:
         """Stops the monitor, and tells the peers that this rank is not guarded any more."""
