@@ -113,6 +113,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("park_threads_at_exit", &parkPythonThreadsAtExit);
   module.def("leak", [](const py::object& object) { object.inc_ref(); });
   module.def("arm_exit_timer", &armExitTimer);
+  module.def("postpone_exit_timer", &postponeExitTimer);
   module.def("fail_exit", &failExit);
   module.def("watch_sigterm", &watchSigterm);
   module.def("sigterm_age", &sigtermAge);

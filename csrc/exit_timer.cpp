@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "deadline.h"
+#include "signal_mask.h"
 
 namespace teardown {
 namespace {
@@ -27,6 +28,8 @@ std::atomic<int> failureCode{0};
 std::atomic<int> exitStatus{-1};
 std::atomic<Deadline> sigtermAt{kNever};
 std::atomic<double> sigtermLimit{0};
+std::atomic<bool> sigtermKills{false};
+std::atomic<pid_t> sigtermOwner{0};
 std::atomic<bool> sigtermAcknowledged{false};
 std::atomic<void (*)(int)> sigtermHandler{nullptr};
 
@@ -65,6 +68,7 @@ void start() {
     failureCode = 0;
     forgetSigterm();
   });
+  SignalsBlocked blocked;
   if (!running.exchange(true)) std::thread(watch).detach();
 }
 
@@ -80,6 +84,12 @@ void learnExitStatus() {
 }
 
 void noteSigterm(int signal) {
+  // Python forgets a signal that reaches the child of a fork before its fork hooks have run.
+  if (sigtermKills && getpid() != sigtermOwner) {
+    std::signal(signal, SIG_DFL);
+    raise(signal);
+    return;
+  }
   Deadline never = kNever;
   sigtermAt.compare_exchange_strong(never, Clock::now());
   sigtermHandler.load()(signal);
@@ -94,16 +104,22 @@ void armExitTimer(double seconds, int code) {
   deadline = std::min(deadline.load(), deadlineAfter(seconds));
 }
 
+void postponeExitTimer(double seconds) {
+  deadline = std::max(deadline.load(), deadlineAfter(seconds));
+}
+
 void failExit(int code) {
   start();
   learnExitStatus();
   failureCode = code;
 }
 
-void watchSigterm(double seconds) {
+void watchSigterm(double seconds, bool killsChildren) {
   struct sigaction action{};
   sigaction(SIGTERM, nullptr, &action);
   sigtermLimit = seconds;
+  sigtermKills = killsChildren;
+  sigtermOwner = getpid();
   auto handler = action.sa_handler;
   if (action.sa_flags & SA_SIGINFO) return;
   if (handler == SIG_DFL || handler == SIG_IGN || handler == noteSigterm) return;

@@ -8,12 +8,16 @@ namespace teardown {
 // the latest code hold. Once exit() has been entered, the status given to it replaces `code`.
 void armExitTimer(double seconds, int code);
 
+// Makes an armed timer wait at least `seconds` from now.
+void postponeExitTimer(double seconds);
+
 // From now on a process that would exit with 0 exits with `code`.
 void failExit(int code);
 
 // Wraps the SIGTERM handler that is installed now, which still runs. Unless acknowledgeSigterm()
 // comes first, the process ends `seconds` after the signal. Installing a handler undoes this.
-void watchSigterm(double seconds);
+// With `killsChildren`, the child of a fork dies of the signal instead.
+void watchSigterm(double seconds, bool killsChildren);
 // Seconds since the signal, or a negative number if none came.
 double sigtermAge();
 void acknowledgeSigterm();

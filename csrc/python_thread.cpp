@@ -7,6 +7,8 @@
 #include <exception>
 #include <thread>
 
+#include "signal_mask.h"
+
 namespace teardown {
 namespace {
 
@@ -38,6 +40,7 @@ void run(const std::string& name, PyObject* callable) {
 }  // namespace
 
 void spawnPythonThread(const std::string& name, PyObject* callable) {
+  SignalsBlocked blocked;
   std::thread(run, name, callable).detach();
   Py_INCREF(callable);  // In time, since the thread cannot go on without the GIL.
 }

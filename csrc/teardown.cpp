@@ -5,6 +5,8 @@
 #include <system_error>
 #include <utility>
 
+#include "signal_mask.h"
+
 namespace teardown {
 namespace {
 
@@ -35,6 +37,7 @@ class DeviceScope {
 Worker::Worker(std::shared_ptr<Communicator> comm) : comm_(std::move(comm)), api_(comm_->api_) {}
 
 void Worker::start(std::shared_ptr<Communicator> comm, std::optional<InitArguments> init) {
+  SignalsBlocked blocked;
   std::thread([comm = std::move(comm), init] {
     pthread_setname_np(pthread_self(), "nccl-teardown");
     Worker(comm).run(init);

@@ -10,6 +10,7 @@ from ._job.attachment import install, uninstall
 from ._job.ending import destroy_process_group
 from ._job.guard import guard
 from ._job.saves import before_teardown, track
+from ._job.saving import saving
 from ._report import HookResult, Outcome, Reason, Report, Result
 
 __version__ = "0.1.0"
@@ -33,6 +34,7 @@ __all__ = [
     "destroy_process_group",
     "guard",
     "install",
+    "saving",
     "start_teardown",
     "teardown",
     "track",

@@ -69,7 +69,7 @@ def one_line(text: str) -> str:
 def describe(error: BaseException) -> str:
     try:
         text = str(error)
-    except Exception:
+    except BaseException:
         text = "<unprintable>"
     name = type(error).__name__
     return one_line(f"{name}: {text}" if text else name)
@@ -81,6 +81,7 @@ def exit_code(error: BaseException | None) -> int:
         return 0
     if isinstance(error, SystemExit):
         if isinstance(error.code, int):
-            return error.code
+            # Python passes on a C long, or -1 if it does not fit. The system keeps one byte.
+            return error.code & 0xFF if -(2**63) <= error.code < 2**63 else 0xFF
         return 0 if error.code is None else 1
     return 130 if isinstance(error, KeyboardInterrupt) else 1

@@ -128,7 +128,7 @@ def test_a_world_that_is_destroyed_leaves_no_keys_and_no_threads(cluster, rank_0
         assert rank.reports[-1].clean and rank.clock.running() == []
 
     cluster.finish(program, 4, rank_0_hosts_store=rank_0_hosts_store)
-    assert [key for key in cluster.key_names() if not key.startswith("used-by/")] == ["epoch"]
+    assert [key for key in cluster.key_names() if not key.startswith("used-by/")] == ["epoch-of-4"]
 
 
 def test_the_monitors_end_after_an_abort_too(cluster):

@@ -79,7 +79,7 @@ def test_a_lost_store_means_abort_within_the_deadline(ranks, fault):
     assert job.codes[:2] == [0, 0], job
 
 
-@pytest.mark.parametrize("key", ["epoch", "0/world/verdict", "0/world/votes"])
+@pytest.mark.parametrize("key", ["epoch-of-2", "0/world/verdict", "0/world/votes"])
 def test_a_malformed_value_is_survived_and_never_unpickled(ranks, key):
     def main(key):
         import pickle
@@ -92,7 +92,7 @@ def test_a_malformed_value_is_survived_and_never_unpickled(ranks, key):
             "gloo", init_method=f"file://{os.getcwd()}/store", rank=rank.index, world_size=2
         )
         store = dist.distributed_c10d._get_default_store()
-        store.compare_set("nccl_teardown/epoch", "", "0")
+        store.compare_set("nccl_teardown/epoch-of-2", "", "0")
         store.set(f"nccl_teardown/{key}", pickle.dumps(Bomb()))
         rank.meet()
         assert rank.outcomes(nt.destroy_process_group(world, grace=3)) == [

@@ -378,9 +378,9 @@ def test_on_a_real_store_the_monitor_blocks_reconnects_and_leaves_no_keys(ranks)
         rank.meet()
         if hasattr(store, "list_keys"):
             ours = [key for key in store.list_keys() if "/nccl_teardown/" in key]
-            assert [key.rpartition("/")[2] for key in ours if "used-by" not in key] == ["epoch"], (
-                ours
-            )
+            assert [key.rpartition("/")[2] for key in ours if "used-by" not in key] == [
+                "epoch-of-2"
+            ], ours
         with nt.guard(on_peer_failure="exit"):
             rank.init("gloo", **options)
             time.sleep(0.5)

@@ -12,6 +12,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from types import FrameType
+from typing import NamedTuple
 
 from .. import _core
 from .._errors import exit_code
@@ -33,7 +34,24 @@ def uncaught() -> BaseException | None:
 
 def handled_failure() -> BaseException | None:
     """The exception that this thread is handling, or that is ending the interpreter."""
-    return arguments.failure(sys.exc_info()[1] or uncaught())
+    handled = sys.exc_info()[1]
+    return arguments.failure(uncaught() if handled is None else handled)
+
+
+class Place(NamedTuple):
+    """Where a thread is. Two are equal only within one call of a function."""
+
+    frame: FrameType | None = None
+    instruction: int = 0
+
+    @property
+    def module(self) -> str:
+        return "" if self.frame is None else str(self.frame.f_globals.get("__name__"))
+
+
+def place_of(thread: threading.Thread) -> Place:
+    frame = sys._current_frames().get(thread.ident or 0)
+    return Place() if frame is None else Place(frame, frame.f_lasti)
 
 
 def is_multiprocessing_child() -> bool:
@@ -64,7 +82,7 @@ def _exit_code_of_program(outermost: FrameType | None) -> int | None:
         if frame.f_globals.get("__name__") == "multiprocessing.process":
             code = frame.f_locals.get("exitcode")
             return code if isinstance(code, int) else None
-    if error := uncaught():
+    if (error := uncaught()) is not None:
         return exit_code(error)
     if outermost is None:
         return None

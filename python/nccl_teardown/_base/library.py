@@ -6,6 +6,7 @@ import ctypes
 import logging
 import os
 import re
+import sys
 from collections.abc import Callable
 
 from .. import _core
@@ -60,6 +61,11 @@ def load(path: Path | None = None) -> _core.Library:
 def _load_installed() -> None:
     from cuda import pathfinder
 
+    # pathfinder looks only in site-packages, and misses folders that a .pth file adds to the path.
+    for folder in sys.path:
+        if os.path.isfile(wheel := os.path.join(folder, "nvidia", "nccl", "lib", "libnccl.so.2")):
+            ctypes.CDLL(os.path.abspath(wheel))
+            return
     try:
         pathfinder.load_nvidia_dynamic_lib("nccl")
     except pathfinder.DynamicLibNotFoundError:

@@ -25,6 +25,7 @@ class System:
     when_main_thread_ends = staticmethod(interpreter.when_main_thread_ends)
     other_threads_are_working = staticmethod(interpreter.other_threads_are_working)
     is_multiprocessing_child = staticmethod(interpreter.is_multiprocessing_child)
+    place_of = staticmethod(interpreter.place_of)
 
     def can_handle_signals(self) -> bool:
         return threading.current_thread() is threading.main_thread()
@@ -39,6 +40,10 @@ class System:
     def arm_exit_timer(self, limit: float, code: int) -> None:
         """Ends the process in `limit` seconds. The earliest deadline and the latest code hold."""
         _core.arm_exit_timer(limit, code)
+
+    def postpone_exit_timer(self, limit: float) -> None:
+        _core.postpone_exit_timer(limit)
+        faulthandler.cancel_dump_traceback_later()
 
     def prepare_for_exit_timer(self, limit: float) -> None:
         """The timer ends the process without Python, so output and stacks must be out before."""

@@ -40,9 +40,12 @@ IDLE_DEVICE_BUSY_HOST = 0.12  # With no pending work on record, the device gets 
 DRAIN_LOOK = 0.25  # Between looks at the flight recorder, and the time that one look gets.
 FLAG_LIMIT = 0.5  # Frees are held back this long for an abort that has not raised its flag.
 GLOO_MOMENT = 0.5  # Gloo drains after the verdict, and gets this even if the verdict came late.
+GLOO_PATIENCE = 2.0  # A rank whose own Gloo work is done waits this long for its peers' to end.
 GLOO_CLOSING_RECEIVE = 0.001  # The shortest timeout that Gloo takes for one.
 GRAPH_RESET = 0.5  # A slower reset goes on beside the rest, which it may be waiting for.
-GRAPH_PATIENCE = 2.0  # A free that takes several NCCL polls may be waiting for a CUDA graph.
+GRAPH_PATIENCE = 2.0  # At the exit, a free that takes several NCCL polls may wait for a CUDA graph.
+GRAPH_SHARE = 0.5  # A program that goes on may need its graphs, so frees get this part of the time.
+HEAP_WALK = 1e-7  # For each allocated block, the time that the search for graphs may hold the GIL.
 STOCK_PATIENCE = 2.0  # A peer is missing this long before we look for it in torch's own destroy.
 PEER_LOOK = 0.25  # Between looks for such peers, and for peers that are not guarded.
 WORLD_LOOK = 1.0  # Between a subgroup's looks at whether a peer has aborted the whole world.
@@ -51,7 +54,7 @@ SHORTEST_STORE_PATIENCE = 0.05  # Even with no time left, a healthy store gets t
 HOST_LINGER = 2.0  # The store's host stays this long for ranks that have yet to read.
 DROP_LIMIT = 1.0  # For the destructors of freed groups, which go on in the background after it.
 LOG_LEVEL_LOCK = 1.0  # For another thread to restore torch's log level, which takes milliseconds.
-FAILING_SUBGROUP_GRACE = 2.0  # During an exception the peers may be blocked, and never vote.
+EXCEPTION_GRACE = 2.0  # For work in flight when a patched call comes during an exception.
 # This alone comes on top of `timeout`, and only if the teardown's own thread is stuck in torch.
 BACKSTOP = 0.25
 
@@ -62,6 +65,8 @@ HEARTBEAT = 1.0  # Between two signs of life.
 WATCH_LEASE = 30.0  # Ranks give signs of life for this long after each such request,
 WATCH_RENEWAL = 10.0  # and a rank that is still waiting repeats it after this.
 SHORTEST_SILENCE = 5.0  # A rank that is silent for less has only missed a few heartbeats.
+FIRST_REMINDER = 10.0  # A finished rank says whom it waits for after this,
+REMINDER = 60.0  # and again after each of these.
 CONNECT_LIMIT = 30.0  # For a new connection to the store, whose server may be asking DNS.
 FIRST_RECONNECT = 0.1  # The pause after a lost connection. It doubles with each failure,
 LONGEST_RECONNECT = 5.0  # up to this.
@@ -74,6 +79,8 @@ POST_LIMIT = 1.0  # For a failure to reach the store.
 FATAL_NEWS = 2.0  # A peer that aborted over an exception gets this to say that it was fatal.
 QUICK_HOOK = 0.05  # Even with no time left, a hook that needs none gets to end.
 STUCK_DEVICE = 2.0  # After a failure, a device that is busy this long is waiting for a peer.
+STILL_THREAD = 0.5  # Of that, the part before the device is asked, which can spoil a capture.
+THREAD_LOOK = 0.1  # Between looks at where the training thread is.
 FINALIZE_LIMIT = 8.0  # For the interpreter to exit while a free or a hook is stuck.
 FLUSH_LIMIT = 1.0  # Flushing before an immediate exit can block on a full pipe.
 STACK_DUMP_LEAD = 0.1  # The stacks are dumped this long before the exit timer fires.
@@ -93,7 +100,8 @@ TEARDOWN_SHARE = 0.9  # Of the time that is left, a teardown takes this much at 
 # Initializing again.
 
 MARK_LIMIT = 10.0  # For the last world's mark to reach the store.
-KEEP_SERVING = 30.0  # A peer that is ahead may have connected for the next init already.
+KEEP_SERVING = 2.5  # For the peers to leave the last world, or to connect for the next one.
+CLIENT_LOOK = 1.0  # After that, between looks at whether any is still connected.
 FILE_DELETION = 1.0  # The store's file stays while any rank holds a group of the last world.
 
 # Frameworks.

@@ -121,5 +121,10 @@ class ExitStatus:
         if first:
             self._system.prepare_for_exit_timer(limit)
 
+    def postpone(self, limit: float) -> None:
+        """Makes a timer that is armed wait at least `limit` seconds from now."""
+        if self._timer_is_armed:
+            self._system.postpone_exit_timer(limit)
+
     def exit_now(self) -> NoReturn:
         self._system.exit_now(self.code())

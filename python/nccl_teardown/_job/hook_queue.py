@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import logging
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -119,6 +120,8 @@ class HookQueue:
         return results
 
     def _is_due(self, work: Work, occasion: Occasion) -> bool:
+        if work.thread is threading.current_thread():  # It would wait for itself.
+            return False
         if work.is_save or occasion.saves_only:
             return work.is_save
         return work.always or not occasion.unsure or work in self._put_off

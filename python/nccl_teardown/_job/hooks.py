@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextvars
 import inspect
+import signal
+import threading
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -35,7 +37,7 @@ class Work:
     """The queue owns it. Any thread or signal handler may call, and nothing here blocks.
 
     `always` says that it needs no peer. `unsaved`, for a save that does need its peers, says
-    whether anything would be lost by skipping it.
+    whether anything would be lost by skipping it. `thread` is the one that is doing the saving.
     """
 
     def __init__(
@@ -47,7 +49,10 @@ class Work:
         always: bool,
         is_save: bool = False,
         unsaved: Callable[[], bool] | None = None,
+        thread: threading.Thread | None = None,
     ) -> None:
+        self.thread = thread
+        self._signal_mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
         self.name, self._function, self.timeout = name, function, timeout
         self.always, self.is_save, self.unsaved = always, is_save, unsaved
         self.began = Latch[float]()
@@ -65,6 +70,8 @@ class Work:
             if not self.began.set(began):
                 return
             inside.set(True)
+            # Our threads block signals, and a process that the hook starts would inherit that.
+            signal.pthread_sigmask(signal.SIG_SETMASK, self._signal_mask)
             try:
                 context.torch.bind(device)
                 _call_to_its_end(self._function)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import logging
 import traceback
@@ -18,6 +19,7 @@ from . import attachment
 from .ending import end
 from .job_report import JobReport
 from .options import Options
+from .peer_watch import PeerWatch
 from .process import Process
 
 
@@ -45,7 +47,7 @@ class Job:
         options: Options,
         *,
         owns_process: bool = False,
-        show: Callable[[int | None, BaseException], None] = log_traceback,
+        show: Callable[[int | None, BaseException], object] = log_traceback,
         on_end: Callable[[Report, BaseException | None], None] = lambda report, error: None,
     ) -> None:
         self.process, self.options, self.owns_process = process, options, owns_process
@@ -77,7 +79,7 @@ class Job:
     def note_hook(self, result: HookResult) -> None:
         self._record.note_hook(result)
 
-    def show_with(self, show: Callable[[int | None, BaseException], None]) -> None:
+    def show_with(self, show: Callable[[int | None, BaseException], object]) -> None:
         self._show = show
 
     def defers_exits(self) -> bool:
@@ -144,7 +146,7 @@ class Job:
             raise failure
 
     def _raise_if_preempted(self) -> None:
-        if asked := arguments.failure(self.process.sigterm.exit_asked_for()):
+        if (asked := arguments.failure(self.process.sigterm.exit_asked_for())) is not None:
             raise asked
 
     def _show_error(self, error: BaseException) -> None:
@@ -179,7 +181,7 @@ class Job:
             wake_proxies=options.wake_proxies,
             hooks=Hooks.DONE,
         )
-        end(self.process, request)
+        end(self.process, dataclasses.replace(request, at_exit=self.owns_process))
 
     def _close(self, error: BaseException | None) -> SystemExit | None:
         process = self.process
@@ -200,15 +202,12 @@ class Job:
 
     def _exit_on_peer_failure(self, world: World) -> None:
         process = self.process
-        process.clock.never().wait(world.stop.failure, world.closed, self._ender)
-        if (error := world.peer_failure()) is None:
-            return
-        # After SIGTERM the peers are expected to go, and this rank has its own deadline. That
-        # lapses if the program chooses to carry on.
-        limit = process.clock.after(self.options.preempt_timeout)
-        unhurried = limit.poll(lambda: self._ender.is_set or process.sigterm.notice() is None)
-        in_charge = process.job is self and process.last_world() is world
-        if unhurried and in_charge and self._ender.set(_Ender.SIDE_THREAD):
+
+        def in_charge() -> bool:
+            return process.job is self and process.last_world() is world
+
+        watch = PeerWatch(process, world, self.options.preempt_timeout, self._ender, in_charge)
+        if (error := watch.wait()) is not None and self._ender.set(_Ender.SIDE_THREAD):
             process.exit.note(ending=1)
             self._end_process(error)
 
@@ -237,4 +236,5 @@ class Job:
 
 def _underlying(error: BaseException) -> BaseException:
     """`except Exception: sys.exit(1)` hides the error that people should hear of."""
-    return (error.__context__ or error) if isinstance(error, SystemExit) else error
+    hidden = error.__context__ if isinstance(error, SystemExit) else None
+    return error if hidden is None else hidden

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 
-from .._base import arguments, timing
+from .._base import arguments, interpreter, timing
 from .._errors import PeerFailedError, exit_code
 from .._report import log
 from .job import Job, log_traceback
@@ -23,7 +23,7 @@ class Lifetime:
         self._job, self._exit_timeout, self._stuck_code = job, exit_timeout, stuck_code
         self._process, self._exit = job.process, job.process.exit
         self._code: int | None = None
-        self._process.context.system.at_exit(lambda: self._finish(None), lambda: None)
+        self._process.context.system.at_exit(self.finish, lambda: None)
 
     def main_ended(self, error: BaseException | None, code: int | None) -> None:
         """Call when the program's main function has ended, with the error that it met.
@@ -43,11 +43,11 @@ class Lifetime:
                 error = interruption
                 job.show_with(log_traceback)
                 self._exit.note(ending=exit_code(error))
-        # A child of multiprocessing may leave without running atexit.
-        if not can_wait or self._process.context.system.is_multiprocessing_child():
-            self._finish(error)
+        if not can_wait:
+            self.finish(error)
 
-    def _finish(self, error: BaseException | None) -> None:
+    def finish(self, error: BaseException | None = None) -> None:
+        """atexit calls this. A forked child of multiprocessing leaves without that, and must too."""
         job = self._job
         if not job.is_open:
             return
@@ -58,5 +58,6 @@ class Lifetime:
                 log(logging.ERROR, job.report.rank, str(late) or type(late).__name__)
             self._exit.note(ending=exit_code(late))
         self._exit.note(program=self._code, leaked=0 if job.report.released else self._stuck_code)
-        if self._exit.code(program=self._code or 0, unsaved=False, leaked=0):
+        is_rank = job.report.rank is not None or not interpreter.is_multiprocessing_child()
+        if is_rank and self._exit.code(program=self._code or 0, unsaved=False, leaked=0):
             self._exit.bound(self._exit_timeout)

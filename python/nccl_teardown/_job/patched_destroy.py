@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -37,14 +39,16 @@ def tear_down(
     *,
     error: BaseException | None = None,
     within: float = timing.FOREVER,
+    alone: bool = False,
 ) -> None:
     """Raises if the program must not go on with what it has."""
     options, from_side = process.options or Options(), process.is_side_thread()
     # A call during an exception may be all that keeps the peers from hearing of it.
     patient = not from_side and interpreter.handled_failure() is None
-    grace = None
-    if groups is not None and not (from_side or patient):
-        grace = min(timing.FAILING_SUBGROUP_GRACE, options.teardown_timeout / 2)
+    brief = min(timing.EXCEPTION_GRACE, options.teardown_timeout / 2)
+    grace = brief if groups is not None and not (from_side or patient) else None
+    if alone and grace is not None:  # NCCL's destroy can wait for a peer that is blocked.
+        within = min(within, 2 * timing.EXCEPTION_GRACE)
     request = Request.checked(
         process.torch,
         groups,
@@ -55,15 +59,31 @@ def tear_down(
         wake_proxies=options.wake_proxies,
         hooks=Hooks.PUT_OFF if from_side else Hooks.RUN,
     )
-    request = dataclasses.replace(request, budget=request.budget.within(within))
+    request = dataclasses.replace(
+        request,
+        budget=request.budget.within(within),
+        alone=alone and not request.whole_world,
+        reprieve=brief if error is None else 0,
+    )
     lost_to = end_for_caller(process, request).aborted_for_peer
     if not patient:
         return
     world = process.last_world()
-    if process.job and world and (failure := world.peer_failure(wait=True)):
+    # torch's own call on a subgroup would let the rank go on with its work.
+    told = process.job and world and not request.alone
+    if told and world and (failure := world.peer_failure(wait=True)) is not None:
         raise failure
     if lost_to is not None and lost_to.rank is not None:
         raise PeerFailedError(lost_to.rank, lost_to.detail)
+
+
+def _is_called_by_torch(process: Process) -> bool:
+    """shrink_group destroys the world on its way to the next, and the job is not ending."""
+    modules = (
+        str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    caller = next((name for name in modules if not name.startswith("nccl_teardown.")), "")
+    return process.torch.is_communicating(caller)
 
 
 def destroy_process_group(original: Function, group: Any = None) -> Any:
@@ -74,10 +94,15 @@ def destroy_process_group(original: Function, group: Any = None) -> Any:
     doomed = world if group is None else group
     if process.options is None or not any(doomed is live for live in process.torch.groups()):
         return original(group)  # Raises torch's own error, if this is one.
+    if doomed is world and _is_called_by_torch(process):
+        if owner := process.world():
+            owner.leave_to_torch(destroying=True)
+        return original(group)
     collected = process.collected_groups.get()
     if collected is not None and doomed is not world:
         collected.append(doomed)
         return None
+    alone = doomed is not world
     del doomed, world  # The teardown's own thread is to drop the last reference.
-    tear_down(process, group)
+    tear_down(process, group, alone=alone)
     return None

@@ -58,6 +58,7 @@ class Process:
         self.known_failure = contextvars.ContextVar[BaseException | None]("failure", default=None)
         self._lock = threading.RLock()
         self._patches = PatchSets()
+        self._open_saves: dict[Work, Latch[bool]] = {}
         self._installed: Options | None = None
         self._jobs: tuple[OpenJob, ...] = ()
         self._worlds = weakref.WeakKeyDictionary[Group, World]()
@@ -65,7 +66,7 @@ class Process:
         self._inherited: Group | None = None
         self._watches_exit, self._watches_main_thread = Latch[None](), Latch[None]()
         self._main_thread_code: int | None = None
-        self._is_current = True
+        self._is_current, self.is_forked = True, False
 
     def is_current(self) -> bool:
         """False for the parent's Process in the child of a fork."""
@@ -77,7 +78,7 @@ class Process:
         self.sigterm.restore()
         child = Process(Context())
         child._patches, child._installed = self._patches, self._installed
-        child._inherited = self.torch.world()
+        child._inherited, child.is_forked = self.torch.world(), True
         child.handover.inherit(self.handover)
         # The parent's connections and groups must not be closed by the child's garbage collector.
         self.torch.leak(self)
@@ -229,6 +230,23 @@ class Process:
             self.context.system.when_main_thread_ends(self._main_thread_ended)
         return self.hooks.add(work)
 
+    def add_open_save(self, work: Work, outcome: Latch[bool]) -> Callable[[], None]:
+        """For a save that the program is making now. Returns what to call when that has ended."""
+        hook = self.add_hook(work)
+        self._open_saves[work] = outcome
+
+        def ended() -> None:
+            outcome.set(True)
+            self._open_saves.pop(work, None)
+            hook.remove()
+
+        return ended
+
+    def abandon_saves_of(self, blocked: threading.Thread) -> None:
+        for work, outcome in tuple(self._open_saves.items()):
+            if work.thread is blocked:
+                outcome.set(False)
+
     def run_hooks(self, *, success: bool, **how: bool) -> list[HookResult]:
         """`how` holds the other fields of an Occasion."""
         self.sigterm.notice()
@@ -273,6 +291,7 @@ class Process:
         self._run_last_hooks()
         world = self._last_world
         if world is not None:
+            world.leave_to_torch(destroying=False)
             world.close()
         self.exit.enforce()
         if (

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from types import TracebackType
 from typing import Any
 
 from .._base import timing
@@ -54,25 +55,47 @@ def run(main: Callable[[], object], settings: Settings) -> None:
     lifetime = _lifetime(job, settings)
     try:
         main()
-    except BaseException as error:
-        shown = job.is_open and not isinstance(error, SystemExit)
-        lifetime.main_ended(error, exit_code(error))
-        if shown:
-            sys.excepthook = lambda *_: None
-        raise
-    lifetime.main_ended(None, 0)
+    except BaseException as raised:
+        error = raised
+    else:
+        lifetime.main_ended(None, 0)
+        return
+    # Outside the `except`, as in the interpreter, where an excepthook sees no exception in hand.
+    if job.is_open and not isinstance(error, SystemExit):
+        if (chosen := _show(None, error)) is not None:
+            chosen.__context__, error = error, chosen
+        job.show_with(lambda rank, error: None)
+        sys.excepthook = lambda *_: None
+    lifetime.main_ended(error, exit_code(error))
+    raise error
 
 
 def _lifetime(job: Job, settings: Settings) -> Lifetime:
     return Lifetime(job, exit_timeout=settings.exit_timeout, stuck_code=settings.stuck_exit_code)
 
 
-def _show(rank: int | None, error: BaseException) -> None:
-    """Prints what the interpreter would, without the runner's own frames."""
+def _show(rank: int | None, error: BaseException) -> SystemExit | None:
+    """Prints what the interpreter would, without the runner's own frames. Returns the exit that
+    the program's excepthook asked for, if it did."""
+    traceback = _without_our_frames(error)
+    try:
+        sys.excepthook(type(error), error, traceback)
+    except SystemExit as chosen:
+        return chosen
+    except BaseException as broken:
+        print("Error in sys.excepthook:", file=sys.stderr)
+        sys.__excepthook__(type(broken), broken, _without_our_frames(broken))
+        print("\nOriginal exception was:", file=sys.stderr)
+        sys.__excepthook__(type(error), error, traceback)
+    return None
+
+
+def _without_our_frames(error: BaseException) -> TracebackType | None:
     traceback = error.__traceback__
     while traceback is not None and _is_ours(traceback.tb_frame.f_globals):
         traceback = traceback.tb_next
-    sys.excepthook(type(error), error.with_traceback(traceback), traceback)
+    BaseException.with_traceback(error, traceback)
+    return traceback
 
 
 def _is_ours(names: dict[str, Any]) -> bool:
@@ -96,10 +119,9 @@ def _prepare(settings: Settings) -> None:
         return {**original(name), "nccl_teardown": _PrepareChild(settings)}
 
     def bootstrap(original: Function, child: Any, *args: Any, **kwargs: Any) -> Any:
-        if not child.daemon:  # Data loaders, pools and checkpoint writers are no ranks.
-            main = child.run
-            child.run = lambda: _run_child(main, settings)
-        return original(child, *args, **kwargs)
+        if child.daemon:  # Data loaders, pools and checkpoint writers are no ranks.
+            return original(child, *args, **kwargs)
+        return _run_child(lambda: original(child, *args, **kwargs), child, settings)
 
     def patch_multiprocessing(patches: Patches) -> None:
         patches.wrap(multiprocessing.spawn, "get_preparation_data", preparation)
@@ -111,24 +133,34 @@ def _prepare(settings: Settings) -> None:
     process.handover.enable(across_restarts=True)
 
 
-def _run_child(main: Callable[[], object], settings: Settings) -> None:
-    """multiprocessing prints the traceback, and SIGTERM is left alone until there is a world."""
+def _run_child(bootstrap: Callable[[], int], child: Any, settings: Settings) -> int:
+    """Returns the exit code. multiprocessing prints the traceback, and SIGTERM is left alone until
+    there is a world."""
+    process, main, had_own = current(), child.run, "run" in vars(child)
     job = Job(
-        current(),
+        process,
         settings.options,
         owns_process=True,
         show=lambda rank, error: None,
         on_end=settings.write_report,
     )
-    job.open(sigterm_needs_world=True)
-    lifetime = _lifetime(job, settings)
-    try:
-        main()
-    except BaseException as error:
-        lifetime.main_ended(error, exit_code(error))
-        if exit_code(error) != 0:
+    lifetimes = []
+
+    def run() -> None:
+        # The object is as it was while the child works, since that may pickle it.
+        setattr(child, "run", main) if had_own else delattr(child, "run")
+        job.open(sigterm_needs_world=True)
+        lifetimes.append(_lifetime(job, settings))
+        try:
+            main()
+        except BaseException as error:
+            lifetimes[0].main_ended(error, exit_code(error))
             raise
-    else:
-        lifetime.main_ended(None, 0)
-    if job.process.is_current() and (code := job.process.exit.code_in_place_of_0()):
-        sys.exit(code)
+        lifetimes[0].main_ended(None, 0)
+
+    child.run = run
+    code = bootstrap()  # It returns once the child's threads have ended.
+    if not (lifetimes and process.is_forked and process.is_current()):
+        return code  # A spawned child goes on to atexit.
+    lifetimes[0].finish()
+    return code or process.exit.code_in_place_of_0()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
+import os
 import signal
+import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, Protocol
@@ -18,6 +20,7 @@ from .._errors import describe, exit_code
 from .._report import log
 from .._world.context import Context
 from .exit_status import SIGTERM_EXIT_CODE, ExitStatus
+from .holds import Holds
 from .options import Options
 
 
@@ -50,7 +53,12 @@ class SigtermHandler:
         self._set_handler: Function = signal.signal
         self._theirs: Any = signal.SIG_DFL
         self._handled, self._removed = Latch[None](), Latch[None]()
+        self._side_call: BackgroundCall[None] | None = None
         self._called_from_side = False
+        self._signal_mask: set[int | signal.Signals] = set()
+        self._holds, self._held = Holds(self._clock), Latch[None]()
+        self._paused = Latch[None]()  # Interrupts the watcher when a hold begins.
+        self._injected: list[BaseException] = []
         # The exit that the signal asked for. A job that is ending keeps it here until it is done.
         self._asked: SystemExit | None = None
         self._owed: list[SystemExit] = []
@@ -67,6 +75,7 @@ class SigtermHandler:
             return
         _core.forget_sigterm()
         self._handled, self._removed, self._asked = Latch(), Latch(), None
+        self._side_call, self._signal_mask = None, signal.pthread_sigmask(signal.SIG_BLOCK, ())
         self._jobs = [job]
         self._chain(theirs)
         self._patches.wrap(signal, "signal", self._signal)
@@ -91,6 +100,7 @@ class SigtermHandler:
         """Also for the child of a fork, which must die of SIGTERM as it would without us."""
         if self._jobs:
             self._removed.set(None)
+            self._paused.set(None)
             self._patches.undo()
             ours = signal.getsignal(signal.SIGTERM) == self._handle
             if ours and self._context.system.can_handle_signals():
@@ -113,12 +123,50 @@ class SigtermHandler:
     def notice(self) -> Notice | None:
         """What the signal leaves, if it has come. Sets the hurry, if nobody has yet."""
         jobs = self._jobs
+        if self._injected or self.is_held():
+            return None
         if jobs and (age := _core.sigterm_age()) >= 0:
             limit = jobs[-1].options.preempt_timeout
-            end = self._clock.after(limit - age)
+            end = self._clock.after(limit - min(age, self._holds.seconds_since_last()))
             reserve = min(limit * timing.ABORT_SHARE, timing.ABORT_RESERVE)
             self._hurry.notice.set(Notice(end.shifted(-reserve), end))
         return self._hurry.notice.value
+
+    # Saves.
+
+    def is_held(self) -> bool:
+        return self._holds.remaining() > 0
+
+    def hold(self, until: Deadline) -> Callable[[], None]:
+        """Keeps the signal back, and stops its clock if it has come. Returns what ends the hold."""
+        token = object()
+        self._holds.add(token, until)
+        self._hurry.lapse()
+        self._paused.set(None)
+        self._tell_native_timer()
+        limit = self._jobs[-1].options.preempt_timeout if self._jobs else timing.PREEMPT_TIMEOUT
+        self._exit.postpone(until.remaining() + limit)
+
+        def release() -> None:
+            self._holds.remove(token)
+            self._tell_native_timer()
+
+        return release
+
+    def deliver_held(self) -> None:
+        if self._held.is_set and not self.is_held():
+            self._held = Latch()
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def interrupt_main_thread(self, error: BaseException) -> bool:
+        """Raises `error` there, even in a sleep. False if that thread does not take it."""
+        jobs = self._jobs
+        if not jobs or self._theirs == signal.SIG_IGN or jobs[-1].is_left_to_atexit():
+            return False
+        self._injected = [error]
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+        _core.acknowledge_sigterm()
+        return self._clock.after(timing.BLOCKED_MAIN_THREAD).poll(lambda: not self._injected)
 
     # The handler.
 
@@ -127,8 +175,9 @@ class SigtermHandler:
         return not callable(self._theirs) or any(job.owns_process for job in self._jobs)
 
     def _tell_native_timer(self) -> None:
-        fatal = self._jobs and self._is_fatal()
-        _core.watch_sigterm(self._jobs[-1].options.preempt_timeout if fatal else timing.FOREVER)
+        if jobs := self._jobs:
+            limit = jobs[-1].options.preempt_timeout if self._is_fatal() else timing.FOREVER
+            _core.watch_sigterm(limit + self._holds.remaining(), self._theirs == signal.SIG_DFL)
 
     def _chain(self, theirs: Any) -> None:
         self._set_handler(signal.SIGTERM, theirs if theirs == signal.SIG_IGN else self._handle)
@@ -148,7 +197,13 @@ class SigtermHandler:
         return self._theirs if handler == self._handle else handler
 
     def _handle(self, signalnum: int, frame: FrameType | None) -> None:
+        if self._injected:
+            _core.forget_sigterm()
+            raise self._injected.pop()
         _core.acknowledge_sigterm()
+        if self.is_held():
+            self._held.set(None)
+            return
         self.notice()
         job, theirs = self._jobs[-1] if self._jobs else None, self._theirs
         if job and job.is_left_to_atexit() and not callable(theirs):
@@ -174,11 +229,13 @@ class SigtermHandler:
 
     def _watch(self, removed: Latch[None]) -> None:
         while not self._clock.after(timing.SIGTERM_POLL).wait(removed):
+            self.deliver_held()  # If a save has run out of time.
+            self._paused = paused = Latch[None]()
             if (jobs := self._jobs) and (notice := self.notice()):
                 _core.acknowledge_sigterm()
-                self._see_it_through(notice.end, jobs[-1].options.preempt_timeout, removed)
+                self._see_it_through(notice.end, jobs[-1].options.preempt_timeout, paused)
 
-    def _see_it_through(self, end: Deadline, limit: float, removed: Latch[None]) -> None:
+    def _see_it_through(self, end: Deadline, limit: float, paused: Latch[None]) -> None:
         def at(share: float) -> Deadline:
             return end.shifted((share - 1) * limit)
 
@@ -188,20 +245,21 @@ class SigtermHandler:
         patience = at(timing.HANDLER_SHARE)
         if not callable(theirs):
             patience = patience.within(timing.BLOCKED_MAIN_THREAD)
-        if not patience.wait(self._handled):
+        if not patience.wait(self._handled, paused):
             code: int | None = SIGTERM_EXIT_CODE
             if callable(theirs):
-                code = self._call_from_side(theirs, at(timing.SIDE_HANDLER_SHARE))
-            if code is not None or (fatal and not at(timing.BLOCKED_SHARE).wait(self._handled)):
+                code = self._call_from_side(theirs, at(timing.SIDE_HANDLER_SHARE), paused)
+            given_up = at(timing.BLOCKED_SHARE)
+            if code is not None or (fatal and not given_up.wait(self._handled, paused)):
                 log(logging.WARNING, None, "SIGTERM came while the main thread was blocked")
                 self._end_job(end, SIGTERM_EXIT_CODE if code is None else code, overdue=False)
-        if at(timing.LAST_SHARE if fatal else timing.LAPSE_SHARE).wait(removed):
+        if at(timing.LAST_SHARE if fatal else timing.LAPSE_SHARE).wait(paused):
             return
         if fatal:
             log(logging.ERROR, None, f"still running {limit:g} s after SIGTERM")
             self._end_job(end, SIGTERM_EXIT_CODE, overdue=True)
         elif not any(job.defers_exits() for job in self._jobs):  # The program has chosen to go on.
-            self._handled = Latch()
+            self._handled, self._side_call = Latch(), None
             _core.forget_sigterm()
             self._hurry.lapse()
 
@@ -214,16 +272,22 @@ class SigtermHandler:
         if jobs := self._jobs:
             jobs[-1].end_for_sigterm(code, overdue=overdue)
 
-    def _call_from_side(self, theirs: Function, deadline: Deadline) -> int | None:
+    def _call_from_side(
+        self, theirs: Function, deadline: Deadline, paused: Latch[None]
+    ) -> int | None:
         """Runs the program's handler on a side thread. Returns the exit code that it asked for."""
 
         def handle() -> None:
+            signal.pthread_sigmask(signal.SIG_SETMASK, self._signal_mask)
             self._context.torch.try_to_bind(self._device())
             theirs(signal.SIGTERM, None)
 
-        self._called_from_side = True
-        call = BackgroundCall(self._clock, "handler", handle)
-        if not deadline.wait(call.ended) or call.error is None:
+        if self._side_call is None:  # Otherwise it has been making a save.
+            self._called_from_side = True
+            self._side_call = BackgroundCall(self._clock, "handler", handle)
+        call = self._side_call
+        deadline.wait(call.ended, paused)
+        if call.error is None:
             return None
         if not isinstance(call.error, SystemExit):
             log(logging.ERROR, None, f"the SIGTERM handler raised {describe(call.error)}")

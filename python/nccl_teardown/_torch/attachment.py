@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
 from .._base.patching import Function, Patches
+from .._errors import describe
+from .._report import log
 from . import registries, stores
 from .registries import C10D, Store
 
@@ -16,12 +20,22 @@ _SAVERS = {
 }
 
 
+@contextlib.contextmanager
+def _kept_from_torch(what: str) -> Iterator[None]:
+    """torch's call has worked, so an error in our bookkeeping is no reason for it to raise."""
+    try:
+        yield
+    except Exception as error:
+        log(logging.WARNING, None, f"could not {what}: {describe(error)}")
+
+
 def watch_groups(patches: Patches, destroy: Function, world_changed: Callable[[], None]) -> None:
     """Sends torch's destroy to `destroy(original, ...)`, and tells when a world begins or ends."""
 
     def update(original: Function, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
-        world_changed()
+        with _kept_from_torch("follow a change of the default group"):
+            world_changed()
 
     def attach(c10d: ModuleType) -> None:
         patches.wrap(c10d, "destroy_process_group", destroy)
@@ -35,7 +49,8 @@ def watch_async_saves(patches: Patches, started: Callable[[Any], None]) -> None:
 
     def execute(original: Function, *args: Any, **kwargs: Any) -> Any:
         future = original(*args, **kwargs)
-        started(future)
+        with _kept_from_torch("track a save"):
+            started(future)
         return future
 
     def attach(module: ModuleType) -> None:
@@ -60,7 +75,9 @@ def watch_init(
 
     def create(original: Function, *args: Any, **kwargs: Any) -> Any:
         # The helper takes size, rank, the members (none for the world), backend and store.
-        if len(args) < 5 or args[2] or not stores.is_used_by(args[3]):
+        # Programs also call it themselves, for a group that spans two worlds.
+        is_world = len(args) > 4 and not args[2] and registries.world() is None
+        if not (is_world and stores.is_used_by(args[3])):
             return original(*args, **kwargs)
 
         def build(store: Store) -> Any:

@@ -1,12 +1,13 @@
-"""What torch has recorded about the work of its NCCL groups."""
+"""What torch has recorded about the work of its groups."""
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from .registries import native
-from .target import Target
+from .target import Kind, Target
 
 
 def pending_work() -> dict[str, str]:
@@ -26,6 +27,33 @@ def pending_work() -> dict[str, str]:
             if entry["state"] != "completed":
                 pending.setdefault(entry["process_group"][0], entry.get("profiling_name", ""))
     return pending
+
+
+def idle_gloo_groups(targets: Sequence[Target]) -> set[str]:
+    """The keys of those that are known to have no Gloo collective pending."""
+    try:
+        dump = json.loads(native()._dump_fr_trace_json(True, True))
+    except (AttributeError, TypeError, RuntimeError):  # Not in this version.
+        dump = {}
+    pending = (e for e in dump.get("entries", []) if not (e["retired"] or e["is_p2p"]))
+    busy = {entry["process_group"][0] for entry in pending}
+    recording = bool(dump.get("pg_status"))
+    return {
+        target.key
+        for target in targets
+        for kind, backend in target.backends
+        if kind is Kind.GLOO
+        and (target.name not in busy if recording else not backend._get_sequence_number_for_group())
+    }
+
+
+def collectives_started(target: Target) -> int | None:
+    """On its NCCL backend, which does not count sends and receives. It needs no recorder."""
+    for kind, backend in target.backends:
+        if kind.is_nccl:
+            with contextlib.suppress(AttributeError, RuntimeError):
+                return int(backend._get_sequence_number_for_group())
+    return None
 
 
 def recorded_error(target: Target) -> str | None:

@@ -10,30 +10,35 @@ from .._base.clock import Deadline
 from .._base.stop import Cause, StopSignal
 from .._errors import describe
 from .._report import Reason
-from .registries import Backend
+from .registries import Backend, Group, backends_of
+from .target import Kind
 
 _UNUSED_TAG = 0x7E4D0000
 
 
 def free(
-    backend: Backend, cause: Cause | None, grace_end: Deadline, stop: StopSignal
+    backend: Backend, cause: Cause | None, grace_end: Deadline, stop: StopSignal, *, idle: bool
 ) -> Cause | None:
     """Returns why it was aborted, or None if its work finished. Can block for ever.
 
-    Gloo cannot be asked what is pending, but its barrier ends only after all earlier work has.
-    Before the verdict a barrier could release a peer that waits in one of its own.
+    Gloo's barrier ends only after all earlier work has. Before the verdict a barrier could release
+    a peer that waits in one of its own. `idle` says that this rank is known to have no work left,
+    and so nothing to lose.
     """
     import torch.distributed as dist
 
+    if idle:
+        grace_end = grace_end.within(timing.GLOO_PATIENCE)
     if cause is None:
         barrier = backend.barrier(dist.BarrierOptions())
         grace_end.poll(lambda: barrier.is_completed() or stop.cause)
-        cause = stop.cause or Cause(Reason.GRACE_EXPIRED, "its work did not finish")
+        whose = "a peer's" if idle else "its"
+        cause = stop.cause or Cause(Reason.GRACE_EXPIRED, f"{whose} work did not finish")
         if barrier.is_completed():
             try:
                 barrier.wait()
-            except RuntimeError as error:
-                cause = Cause(Reason.PEER_ABORTED, describe(error))
+            except RuntimeError as error:  # A member has closed its connections already.
+                cause = None if idle else Cause(Reason.PEER_ABORTED, describe(error))
             else:
                 # The barrier does not cover a receive, which only closing releases. A second one
                 # shows that every peer is past the first, so closing cannot fail theirs.
@@ -43,6 +48,13 @@ def free(
     _close_connections(backend)
     grace_end.clock.never().poll(backend.barrier(dist.BarrierOptions()).is_completed)
     return cause
+
+
+def close(group: Group) -> None:
+    """Makes the peers' operations that need this rank fail, as the end of its process would."""
+    for backend in backends_of(group):
+        if Kind.of(backend) is Kind.GLOO:
+            _close_connections(backend)
 
 
 def _close_connections(backend: Backend) -> None:

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from .._base import timing
+
 
 def checked(graphs: object) -> list[Any]:
     if not isinstance(graphs, Iterable):
@@ -18,10 +20,14 @@ def checked(graphs: object) -> list[Any]:
     return listed
 
 
-def live() -> list[Any]:
-    """Walks the whole heap, so it is only for a teardown that is stuck."""
-    graph_class = sys.modules["torch"].cuda.CUDAGraph
-    return [item for item in gc.get_objects() if issubclass(type(item), graph_class)]
+def live(seconds: float) -> list[Any] | None:
+    """Walks the whole heap with the GIL held. None if that could take longer than `seconds`."""
+    if sys.getallocatedblocks() * timing.HEAP_WALK > seconds:
+        return None
+    classes = [sys.modules["torch"].cuda.CUDAGraph]
+    for known in classes:
+        classes += known.__subclasses__()
+    return [item for item in gc.get_referrers(*classes) if type(item) in classes]
 
 
 def reset(graphs: Iterable[Any]) -> None:

@@ -70,6 +70,11 @@ def groups() -> list[Group]:
     return list(registry("pg_map")) if world() is not None else []
 
 
+def is_communicating(module: str) -> bool:
+    """Whether a thread whose innermost Python frame is in `module` is in a call to its peers."""
+    return module == C10D
+
+
 def is_group(value: object) -> bool:
     return C10D in sys.modules and isinstance(value, c10d().ProcessGroup)
 
@@ -88,7 +93,8 @@ def name_of(group: Group) -> str:
 
 
 def ranks_of(group: Group) -> list[int]:
-    return list(registry("pg_group_ranks")[group])
+    """A group that was made through torch's private helper may have no entry."""
+    return list(registry("pg_group_ranks").get(group) or range(group.size()))
 
 
 def backends_of(group: Group) -> list[Backend]:

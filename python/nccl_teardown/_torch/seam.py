@@ -6,7 +6,7 @@ import threading
 
 from .. import _core
 from . import attachment, devices, flight_recorder, gloo, graphs, nccl, registries, stock_peers
-from .stores import WorldStore, with_prefix
+from .stores import WorldStore, has_other_clients, with_prefix
 from .target import Target
 
 
@@ -18,6 +18,7 @@ class Torch:
     name_of = staticmethod(registries.name_of)
     is_group = staticmethod(registries.is_group)
     is_non_member = staticmethod(registries.is_non_member)
+    is_communicating = staticmethod(registries.is_communicating)
     check_support = staticmethod(registries.check_support)
     forget = staticmethod(registries.forget)
     release_extras = staticmethod(registries.release_extras)
@@ -25,6 +26,7 @@ class Torch:
     leak = staticmethod(_core.leak)
 
     store_of = staticmethod(WorldStore.of)
+    has_other_clients = staticmethod(has_other_clients)
     with_prefix = staticmethod(with_prefix)
 
     current_device = staticmethod(devices.current)
@@ -33,6 +35,8 @@ class Torch:
     synchronize = staticmethod(devices.synchronize_all)
     pending_work = staticmethod(flight_recorder.pending_work)
     recorded_error = staticmethod(flight_recorder.recorded_error)
+    collectives_started = staticmethod(flight_recorder.collectives_started)
+    idle_gloo_groups = staticmethod(flight_recorder.idle_gloo_groups)
     live_graphs = staticmethod(graphs.live)
 
     nccl_library = staticmethod(nccl.library)
@@ -40,6 +44,7 @@ class Torch:
     free_classic = staticmethod(nccl.free_classic)
     free_nccl2 = staticmethod(nccl.free_nccl2)
     free_gloo = staticmethod(gloo.free)
+    close_gloo = staticmethod(gloo.close)
     stock_peer_waits = staticmethod(stock_peers.waiting_in_destroy)
 
     watch_groups = staticmethod(attachment.watch_groups)

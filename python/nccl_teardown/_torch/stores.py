@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import socket
 import time
 from datetime import timedelta
@@ -11,6 +12,7 @@ from .._base import timing
 from . import registries
 from .registries import Group, Store
 
+_ESTABLISHED = "01"
 _STAND_IN_PREFIX = "nccl_teardown/namespace"
 
 
@@ -26,6 +28,28 @@ def base_of(store: Store) -> Store:
 
 def with_prefix(prefix: str, store: Store) -> Store:
     return registries.c10d().PrefixStore(prefix, store)
+
+
+def _address_of(store: Store) -> object:
+    base = base_of(store)
+    return getattr(base, "port", None) or getattr(base, "path", base)
+
+
+def has_own_store(group: Group) -> bool:
+    """Such a group can have members in another world, who take no part in this one's end."""
+    known = registries.registry("pg_map")
+    own, worlds = known[group][1], known[registries.world()][1]
+    return own is not None and worlds is not None and _address_of(own) != _address_of(worlds)
+
+
+def has_other_clients(server: Store) -> bool:
+    """Whether anyone but the server's own client is connected to it."""
+    count = 0
+    for table in ("/proc/self/net/tcp", "/proc/self/net/tcp6"):
+        with contextlib.suppress(OSError), open(table) as lines:
+            for _, local, _, state, *_ in map(str.split, lines):
+                count += state == _ESTABLISHED and local.endswith(f":{server.port:04X}")
+    return count > 1
 
 
 class WorldStore:
@@ -47,7 +71,8 @@ class WorldStore:
     @classmethod
     def of(cls, world: Group) -> WorldStore | None:
         """None for the backends that meet without a store."""
-        backend, store = registries.registry("pg_map")[world]
+        # shrink_group makes its new group the default before it registers it.
+        backend, store = registries.registry("pg_map").get(world) or ("", world.get_group_store())
         return cls(store) if is_used_by(backend) else None
 
     def is_hosted_here(self) -> bool:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import enum
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from . import registries
+from . import registries, stores
 from .registries import Backend, Group
 
 
@@ -41,13 +42,16 @@ class Target:
     size: int
     mode: str
     backends: list[tuple[Kind, Backend]]
+    ranks: Sequence[int] = ()
+    has_own_store: bool = False
 
     @classmethod
     def of(cls, group: Group, mode: str) -> Target:
         name, ranks = registries.name_of(group), sorted(registries.ranks_of(group))
         key = hashlib.blake2b(repr((name, ranks)).encode(), digest_size=10).hexdigest()
         backends = [(Kind.of(backend), backend) for backend in registries.backends_of(group)]
-        return cls(group, name, key, len(ranks), mode, backends or [(Kind.OTHER, group)])
+        backends = backends or [(Kind.OTHER, group)]
+        return cls(group, name, key, len(ranks), mode, backends, ranks, stores.has_own_store(group))
 
     @property
     def uses_nccl(self) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from .._base import timing
@@ -44,6 +44,9 @@ class Agreement:
         # Also stopped by a store error, and by a peer that has aborted the whole world.
         self.stop = stop.child()
         self.verdicts = Latch[Verdicts]()
+        # Set if a peer has aborted for a reason of its own. After one that has only stopped
+        # waiting, this rank's work may still finish.
+        self.peer_has_aborted = Latch[None]()
         self._began = self._clock.after(0)
         self._over = Latch[None]()
         self._listening = self._keeping_in_touch = self._voted = False
@@ -78,7 +81,12 @@ class Agreement:
         """A peer that has aborted the world will come to no subgroup's ballot."""
         ended = self._member.read(WORLD_VERDICT)
         if ended is not None and ended.action is Action.ABORT:
+            self._note_abort(ended)
             self.stop.fail(ended.cause)
+
+    def _note_abort(self, verdict: Message) -> None:
+        if verdict.action is Action.ABORT and verdict.reason is not Reason.PEER_MISSING:
+            self.peer_has_aborted.set(None)
 
     def _keep_in_touch(self) -> None:
         """While this rank waits, has the monitors tell dead peers from late ones."""
@@ -102,6 +110,8 @@ class Agreement:
         verdicts = {ballot: verdict_of(ballot) for ballot in self._ballots}
         if self._whole_world:
             self._member.note_verdict(verdicts[self._ballots[0]])
+        for verdict in verdicts.values():
+            self._note_abort(verdict)
         self.verdicts.set({k: b.verdict_on(k, verdicts[b]) for k, b in self._ballot_of.items()})
 
     def _listen(self) -> None:
@@ -153,14 +163,20 @@ class Agreement:
     def _sees_stock_peer(self, patience: float) -> bool:
         return self._began.shifted(patience).passed() and self._stock_peer_waits()
 
-    def wait_for_late_ranks(self, deadline: Deadline, unguarded_after: float | None) -> bool:
+    def wait_for_late_ranks(
+        self,
+        deadline: Deadline,
+        unguarded_after: float | None,
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> bool:
         """False if it gave up on ranks that will never vote, because they are not guarded.
 
         Ranks are known to be unguarded only if the guarded ones took their seats at init. Then
-        they are given `unguarded_after` seconds.
+        they are given `unguarded_after` seconds. `meanwhile()` is called now and then.
         """
 
         def only_unguarded() -> bool:
+            meanwhile()
             due = unguarded_after is not None and self._began.shifted(unguarded_after).passed()
             if not (due or self._sees_stock_peer(timing.STOCK_PATIENCE)):
                 return False
@@ -208,6 +224,27 @@ class Agreement:
         self._wait_for_peers(self.verdicts, deadline, lambda: self._sees_stock_peer(patience))
         return self.verdicts.value or self._force(objections, slack)
 
+    def settle_alone(self, objections: Mapping[str, Cause], patience: Deadline) -> Verdicts:
+        """Votes for the sake of any member that is waiting, and itself waits for none. Returns
+        the verdicts to abort that the store has already, if it answers in time."""
+
+        def vote() -> Verdicts:
+            self._clock.never().wait(self._arrival.ended)
+            self._vote(objections)
+            found = {key: self._member.read(b.verdict) for key, b in self._ballot_of.items()}
+            return {key: v for key, v in found.items() if v and v.action is Action.ABORT}
+
+        call = self._start("vote", vote)
+        return (call.value or {}) if self.stop.wait(patience, call.ended) else {}
+
+    def wait_until_all_arrive(self, deadline: Deadline, unless: Latch[Any]) -> None:
+        """For a rank that waits for its own work, which a late member may yet join."""
+        gate = self._start("wait-peers", lambda: self._await([b.gate for b in self._ballots]))
+        self._start_keeping_in_touch()
+        self.stop.wait(deadline, gate.ended, unless)
+        if not gate.ended.is_set:
+            self._start("open-gate", self._open_gates)
+
     def _force(self, objections: Mapping[str, Cause], slack: float) -> Verdicts:
         cause = self.stop.cause or _MISSING
         proposal = self._abort(cause)
@@ -237,6 +274,10 @@ class Agreement:
             return verdict
 
         return self._start("announce", lambda: self._collect(decide)).ended
+
+    def adopt(self, calls: Iterable[BackgroundCall[Any]]) -> None:
+        """Makes `finish` wait for these requests too."""
+        self._calls = [*self._calls, *calls]
 
     def finish(self, deadline: Deadline) -> bool:
         """Waits for this rank's requests. Returns whether all have ended. Any thread may call."""

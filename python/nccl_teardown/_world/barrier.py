@@ -23,8 +23,7 @@ class OptionalBarrier:
     def wait(self, limit: float, grace: float) -> None:
         """Waits `limit` for late ranks, and `grace` for ranks that are unguarded."""
         if self._peers and self._agreement:
-            unguarded_after = grace if self._peers.monitor.since_init else None
-            self._agreement.wait_for_late_ranks(self._clock.after(limit), unguarded_after)
+            self._peers.wait_for_late_ranks(self._agreement, self._clock.after(limit), grace)
 
     def leave(self) -> None:
         if self._peers and self._agreement:

@@ -32,8 +32,12 @@ class Drain:
         self._targets = [target for target in targets if target.uses_nccl]
         self._has_graphs: bool | None = None
         self._idle = None
+        self.ended = Latch[float]()  # Set once the device is idle, or has an error.
         if self._targets:
             self._idle = BackgroundCall(self._clock, "drain", self._torch.synchronize)
+            self.ended = self._idle.ended
+        else:
+            self.ended.set(self._clock.now())
 
     def ends_at_once(self, deadline: Deadline) -> bool:
         return self._idle is None or deadline.within(timing.IDLE_DEVICE).wait(self._idle.ended)
@@ -46,11 +50,20 @@ class Drain:
         limit.wait(self._idle.ended, pending.ended)
         return bool(pending.value) or not limit.wait(self._idle.ended)
 
+    def is_busy(self) -> bool:
+        """Whether any of the groups may have work left. Other work on the device does not count."""
+        if self.ends_at_once(self._clock.never()):
+            return False
+        limit = self._clock.after(timing.DRAIN_LOOK)
+        look = BackgroundCall(self._clock, "read-records", lambda: self._look(False, limit))
+        limit.wait(look.ended, self.ended)
+        return not self.ended.is_set and (look.value is None or bool(look.value[1]))
+
     def _pending(self) -> dict[str, str]:
         self._torch.try_to_bind(self._device)  # The flight recorder queries CUDA events.
         return self._torch.pending_work()
 
-    def _look(self, idle: bool) -> tuple[dict[str, Cause], dict[str, Cause]]:
+    def _look(self, idle: bool, deadline: Deadline) -> tuple[dict[str, Cause], dict[str, Cause]]:
         """The groups that have an error, and those that are busy."""
         errors = {
             target.key: Cause(Reason.NCCL_ERROR, f"torch recorded {error}", None, target.name)
@@ -61,7 +74,7 @@ class Drain:
             return errors, {}
         pending = self._pending()
         if pending and self._has_graphs is None:
-            self._has_graphs = bool(self._torch.live_graphs())
+            self._has_graphs = self._torch.live_graphs(deadline.remaining()) != []
         return errors, {
             target.key: _unfinished(target, pending.get(target.name))
             for target in self._targets
@@ -80,7 +93,9 @@ class Drain:
             if idle and self._idle.error is not None:
                 return dict.fromkeys(busy, Cause(Reason.NCCL_ERROR, describe(self._idle.error)))
             last = deadline.passed() or stop.cause is not None or decided.is_set
-            look = BackgroundCall(self._clock, "read-records", functools.partial(self._look, idle))
+            look = BackgroundCall(
+                self._clock, "read-records", functools.partial(self._look, idle, deadline)
+            )
             least = self._clock.after(timing.DRAIN_LOOK)
             if not stop.wait(deadline, look.ended, decided):
                 least.wait(look.ended)

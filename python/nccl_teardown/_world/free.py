@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
 from .. import _core
@@ -48,7 +48,10 @@ class BackendFrees:
         grace_end: Deadline,
         stop: StopSignal,
         hold_back: str = "",
+        alone: bool = False,
+        idle_gloo: Container[str] = (),
     ) -> None:
+        self._alone, self._idle_gloo = alone, idle_gloo
         self._context, self._library, self._device = context, library, device
         self._grace_end, self._stop, self._hold_back = grace_end, stop, hold_back
         self._flag_deadline = context.clock.after(timing.FLAG_LIMIT)
@@ -75,7 +78,10 @@ class BackendFrees:
     ) -> Cause | None:
         torch, abort = self._context.torch, cause is not None
         if kind is Kind.GLOO:
-            return torch.free_gloo(backend, cause, self._grace_end, self._stop)
+            if not abort and (self._alone or target.has_own_store):
+                return None  # No member will join a barrier. As in torch, the destructor drains it.
+            idle = target.key in self._idle_gloo
+            return torch.free_gloo(backend, cause, self._grace_end, self._stop, idle=idle)
         if kind is Kind.OTHER:
             torch.try_to_bind(self._device)
             backend.abort() if abort else backend.shutdown()

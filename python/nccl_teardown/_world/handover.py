@@ -83,12 +83,17 @@ class Handover:
         self.enable()
 
     def keep_serving(self, server: Store) -> None:
-        """Keeps a server that torch started alive for a while, so that the next init shares it."""
+        """Keeps a server that torch started alive while any peer is connected to it.
+
+        A peer that is ahead may have connected for the next init, which must then share it.
+        """
         previous, self._release_server = self._release_server, Latch()
         release, until = self._release_server, self._clock.after(timing.KEEP_SERVING)
 
-        def hold(server: Store = server) -> None:
+        def hold() -> None:
             until.wait(release)
+            while not release.is_set and self._context.torch.has_other_clients(server):
+                self._clock.after(timing.CLIENT_LOOK).wait(release)
 
         BackgroundCall(self._clock, "keep-store", hold)
         previous.set(None)

@@ -1,46 +1,75 @@
-"""Tells a dead peer from a late one, while some rank is waiting."""
+"""While some rank is waiting, finds the reasons why that wait cannot end well."""
 
 from __future__ import annotations
 
+import math
+
+from .._base import timing
 from .._base.stop import Cause
 from .._report import Reason
-from .membership import WORLD_VERDICT, Membership
+from .._torch.seam import Torch
+from .._torch.target import Target
+from .finished import finished_key
+from .membership import Membership
+from .messages import Action
 
 
 class Liveness:
     """One stretch of watching, for one thread. **Every method can block for ever.**
 
-    Each rank watches the next one, so its traffic does not depend on the size of the world. That
-    rank is dead if its process is gone or, where that cannot be seen, if it has given no sign of
-    life for `silence` seconds.
+    Each rank watches the next one, so its traffic does not depend on the size of the world.
+    Silence is counted in this rank's own heartbeats, so a job that is suspended as a whole has none.
     """
 
-    def __init__(self, member: Membership, silence: float) -> None:
-        self._member, self._silence = member, silence
+    def __init__(self, member: Membership, torch: Torch, silence: float) -> None:
+        self._member, self._torch, self._silence = member, torch, silence
         self._peer = (member.rank + 1) % member.size
         self._beats: bytes | None = None
-        self._patience = member.clock.after(silence)
+        self._missed = 0
+        self._counts: dict[str, int | None] = {}
+        self._next_comparison = member.clock.after(0)
 
     def _glance(self, name: str) -> bytes | None:
-        return self._member.client.glance(self._member.key(f"{name}/{self._peer}"))
+        return self._member.client.glance(self._member.key(name))
 
     def beat(self) -> None:
         self._member.count(f"beat/{self._member.rank}", 1)
 
-    def find_death(self) -> Cause | None:
-        member, silent_for_long = self._member, self._patience.passed()
-        seat = self._glance("seat")
-        running = True if seat is None else member.system.is_running(seat)
-        beats = self._glance("beat") if running is None else None
-        if running or (running is None and beats != self._beats):
-            self._beats, self._patience = beats, member.clock.after(self._silence)
+    def suspect_peer(self) -> tuple[Action, Cause] | None:
+        """Neither is a failure: a process that is gone may have finished, and a silent one may be
+        holding the GIL."""
+        peer, seat = self._peer, self._glance(f"seat/{self._peer}")
+        running = True if seat is None else self._member.system.is_running(seat)
+        beats = self._glance(f"beat/{peer}") if running is None else None
+        alive = running or (running is None and beats != self._beats)
+        self._beats, self._missed = beats, 0 if alive else self._missed + 1
+        silent = self._missed >= math.ceil(self._silence / timing.HEARTBEAT)
+        if not (running is False or silent) or self._glance(f"left/{peer}"):
             return None
-        if running is None and not silent_for_long:
+        if running is False:
+            return Action.GONE, Cause(Reason.PEER_MISSING, f"rank {peer}'s process is gone", peer)
+        text = f"rank {peer} has been silent for {self._silence:g} s"
+        return Action.SILENT, Cause(Reason.PEER_MISSING, text, peer)
+
+    def find_finished_peer(self, targets: list[Target]) -> Cause | None:
+        """A rank that has finished without joining a collective that this rank has started."""
+        clock, before = self._member.clock, self._counts
+        self._counts = {t.key: self._torch.collectives_started(t) for t in targets}
+        # A rank that is still starting collectives is not blocked, and need not ask the store.
+        if self._counts != before:
+            self._next_comparison = clock.after(0)
             return None
-        if self._glance("left") or member.read(WORLD_VERDICT):
-            return None  # It has left in good order.
-        text = "its process is gone" if running is False else f"silent for {self._silence:g} s"
-        return Cause(Reason.ERROR, text, self._peer)
+        if not self._next_comparison.passed():
+            return None
+        self._next_comparison = clock.after(timing.WATCH_RENEWAL)
+        for target in targets:
+            if count := self._counts[target.key]:
+                rank, _, theirs = (self._glance(finished_key(target)) or b"")[:40].partition(b" ")
+                if rank.isdigit() and theirs.isdigit() and int(theirs) < count:
+                    text = f"rank {int(rank)} finished without joining collective {int(theirs) + 1}"
+                    text += f" of group {target.name!r}"
+                    return Cause(Reason.PEER_ABORTED, text, int(rank), target.name)
+        return None
 
     def delete(self) -> None:
         self._member.client.delete(self._member.key(f"beat/{self._member.rank}"))

@@ -20,7 +20,6 @@ WORLD = "world"
 WORLD_VERDICT = f"{WORLD}/verdict"
 EXPECTED = "expected"
 
-_POINTER = "epoch"
 _EPOCH_LENGTH = 16
 
 
@@ -43,6 +42,8 @@ class Membership:
         self.clock, self.system, self.client = clock, system, client
         self.rank, self.size = rank, size
         self._verdict = Latch[Message]()
+        # By size, since a world that has shrunk shares its store with the ranks that it left out.
+        self._pointer = f"epoch-of-{size}"
         self._token = uuid.uuid4().hex
         self._epoch: str | None = None
         self._attends = True
@@ -93,7 +94,7 @@ class Membership:
             return epoch
 
     def _pointed_at(self) -> str:
-        epoch = self.client.put_once(_POINTER, _new_epoch())
+        epoch = self.client.put_once(self._pointer, _new_epoch())
         if not (epoch.isalnum() and len(epoch) <= _EPOCH_LENGTH):
             raise ValueError("the store holds a malformed epoch")
         return epoch.decode()
@@ -111,13 +112,13 @@ class Membership:
 
     def _supersede(self, epoch: str) -> None:
         successor = _new_epoch()
-        if self.client.swap(_POINTER, epoch, successor) == successor.encode():
+        if self.client.swap(self._pointer, epoch, successor) == successor.encode():
             # A peer may have found a free seat in the old epoch, and be listening there.
             News(self.clock, self.client, epoch).post(self.message(Action.RECHECK))
 
     def retire_epoch(self) -> None:
         """Call before deleting the epoch's keys, so that no later world joins it."""
-        self.client.swap(_POINTER, self._epoch or "", _new_epoch())
+        self.client.swap(self._pointer, self._epoch or "", _new_epoch())
 
     # Who is expected at the world's end.
 

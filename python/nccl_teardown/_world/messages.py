@@ -24,6 +24,8 @@ class Action(TextEnum):
     # Other news.
     ABORTED = "aborted"  # A rank has aborted the world over an exception, which it may survive.
     WAITING = "waiting"  # A rank is waiting for its peers, so they should give signs of life.
+    GONE = "gone"  # A rank's process has ended or been replaced. That need not be a failure.
+    SILENT = "silent"  # A rank has given no sign of life for a while.
     RECHECK = "recheck"  # Wakes the monitors, to see whether to stop or to change their epoch.
     CLOSED = "closed"  # No more news will come.
 

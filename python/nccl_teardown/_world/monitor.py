@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 
 from .._base import timing
@@ -11,6 +12,7 @@ from .._base.clock import Deadline, Latch
 from .._base.stop import Cause, StopSignal
 from .._errors import PeerFailedError, describe
 from .._report import log
+from .._torch.seam import Torch
 from .ballot import Ballot
 from .liveness import Liveness
 from .membership import EXPECTED, WORLD, WORLD_VERDICT, Membership
@@ -28,7 +30,13 @@ class Monitor:
     news, which the last monitor to stop posts.
     """
 
-    def __init__(self, member: Membership, stop: StopSignal, usable: StopSignal) -> None:
+    def __init__(
+        self, member: Membership, torch: Torch, stop: StopSignal, usable: StopSignal
+    ) -> None:
+        self._torch = torch
+        # A rank that will start no more collectives: it is gone, or has finished too early.
+        self.departure = Latch[Cause]()
+        self._silent: tuple[Cause, Deadline] | None = None
         self._member, self._clock, self._stop, self._usable = member, member.clock, stop, usable
         # Whether it was started by a guard or install(), as every rank's then is.
         self.since_init = False
@@ -45,6 +53,16 @@ class Monitor:
     @property
     def is_on(self) -> bool:
         return not self._stopped.is_set
+
+    def silent_peer(self) -> Cause | None:
+        """A rank that has recently been called silent."""
+        silent = self._silent
+        return None if silent is None or silent[1].passed() else silent[0]
+
+    def someone_is_waiting(self) -> bool:
+        return not self._lease.shifted(
+            timing.WATCH_RENEWAL + timing.LATE - timing.WATCH_LEASE
+        ).passed()
 
     def start_late(self) -> None:
         """For a world that nothing guards, once its hooks need to hear of a peer's failure."""
@@ -109,6 +127,10 @@ class Monitor:
                     return
                 if news.action is Action.ABORTED:
                     self._usable.fail(news.cause)
+                elif news.action is Action.GONE:
+                    self.departure.set(news.cause)
+                elif news.action is Action.SILENT:
+                    self._silent = (news.cause, self._clock.after(timing.WATCH_LEASE))
                 elif news.action is Action.WAITING:
                     self._renew_lease()
                 elif news.action is Action.RECHECK and self.is_on:
@@ -132,16 +154,37 @@ class Monitor:
 
     def _watch_peer(self) -> None:
         member = self._member
-        self._liveness = liveness = Liveness(member, self._silence)
+        self._liveness = liveness = Liveness(member, self._torch, self._silence)
         while self.is_on and not self._lease.passed() and member.verdict is None:
             try:
                 liveness.beat()
-                if death := liveness.find_death():
-                    self._post(death)
+                self._look_for_trouble(liveness)
             except Exception:  # Without the store, nobody's silence means anything.
-                liveness = Liveness(member, self._silence)
+                liveness = Liveness(member, self._torch, self._silence)
             if self._clock.after(timing.HEARTBEAT).wait(self._stopped, self._stop.failure):
                 return
+
+    def _look_for_trouble(self, liveness: Liveness) -> None:
+        member = self._member
+        if self.departure.is_set:
+            return
+        if suspicion := liveness.suspect_peer():
+            action, cause = suspicion
+            # A rank that ended with the world is no news.
+            if action is Action.GONE and member.read(WORLD_VERDICT) is None:
+                self.departure.set(cause)
+                member.post(action, cause)
+                self.end_waits(Action.ABORT, cause)
+            elif action is Action.SILENT and self.silent_peer() is None:
+                member.post(action, cause)
+        targets = [self._torch.target_of(group, "auto") for group in self._torch.groups()]
+        if finished := liveness.find_finished_peer(targets):
+            self.departure.set(finished)
+            self.end_waits(Action.ABORT, dataclasses.replace(finished, rank=None))
+
+    def end_waits(self, action: Action, cause: Cause | None = None) -> None:
+        """Forces the world's verdict. **This can block for ever.**"""
+        Ballot(self._member, WORLD, self._member.size).decide(self._member.message(action, cause))
 
     def _post(self, failure: Cause) -> None:
         member = self._member
@@ -155,7 +198,7 @@ class Monitor:
         if first.is_failure:
             failure = first.cause
         self._learn(failure)
-        Ballot(member, WORLD, member.size).decide(member.message(Action.ABORT, failure))
+        self.end_waits(Action.ABORT, failure)
 
     def _learn(self, failure: Cause) -> None:
         if failure.rank not in (None, self._member.rank) and self._named.set(None):

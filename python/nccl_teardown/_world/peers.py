@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from .._base import timing
 from .._base.background_call import BackgroundCall
 from .._base.clock import Deadline, Latch
 from .._base.stop import Cause, StopSignal
 from .._report import Reason
+from .._torch.registries import Group
 from .._torch.stores import WorldStore
+from .._torch.target import Target
 from .agreement import Agreement
 from .ballot import Ballot
 from .context import Context
+from .finished import FinishedRank
 from .handover import Handover
 from .membership import EXPECTED, WORLD, Membership
 from .messages import Action
@@ -41,10 +45,12 @@ class Peers:
         self._clock, self._handover, self._stop = context.clock, handover, stop
         self._client = StoreClient(context.clock, store)
         self._member = Membership(context.clock, context.system, self._client, rank, size)
-        self.monitor = Monitor(self._member, stop, usable)
+        self.monitor = Monitor(self._member, context.torch, stop, usable)
+        self._context, self._finished = context, Latch[FinishedRank]()
         # A group's name can come back after it is destroyed, and then needs a new ballot.
         self._rounds: Counter[str] = Counter()
         self._aborted: set[str] = set()
+        self._left_open = weakref.WeakSet[Group]()
         self._leaving = Latch[BackgroundCall[None]]()
         self._closing = Latch[BackgroundCall[None]]()
         self._news_is_closed = False
@@ -73,6 +79,17 @@ class Peers:
         """Records subgroups that this rank did not destroy together with its peers."""
         self._aborted.update(keys)
 
+    def note_left_open(self, targets: Iterable[Target]) -> None:
+        """Records subgroups that this rank destroyed alone. Their Gloo connections stay open for as
+        long as the program holds them."""
+        self._left_open.update(target.group for target in targets if not target.has_own_store)
+
+    def close_left_open(self) -> None:
+        """At the world's end, so that a member that still has one does not wait in its barrier."""
+        groups, close = list(self._left_open), self._context.torch.close_gloo
+        if groups:
+            BackgroundCall(self._clock, "close-gloo", lambda: [close(group) for group in groups])
+
     def earlier_objections(self, live: Iterable[str]) -> dict[str, Cause]:
         """A peer may still have such a group, and must not try to destroy it with the world."""
         return dict.fromkeys(self._aborted.difference(live), _ABORTED_EARLIER)
@@ -85,6 +102,34 @@ class Peers:
         return sign_off.ended
 
     # The end of the world.
+
+    def wait_for_late_ranks(
+        self,
+        agreement: Agreement,
+        deadline: Deadline,
+        grace: float,
+        *,
+        whole_world: Sequence[Target] = (),
+        is_idle: Callable[[], bool] = lambda: True,
+    ) -> bool:
+        """`whole_world` has the groups if this is the world's end. False if it gave up on ranks
+        that are not guarded, which get `grace`."""
+        finished = FinishedRank(self._context, self._member, whole_world) if whole_world else None
+
+        def meanwhile() -> None:
+            # A silent rank may yet join work that this one has started.
+            if (silent := self.monitor.silent_peer()) and is_idle():
+                agreement.stop.fail(silent)
+            if finished is not None:
+                finished.tick()
+
+        try:
+            unguarded_after = grace if self.monitor.since_init else None
+            return agreement.wait_for_late_ranks(deadline, unguarded_after, meanwhile)
+        finally:
+            if finished is not None:
+                self._finished.set(finished)
+                agreement.adopt(finished.stop())
 
     def leave_world(self, agreement: Agreement, deadline: Deadline) -> Latch[float]:
         """Starts this rank's last requests. The latch says when they are done."""
@@ -114,6 +159,8 @@ class Peers:
                 quiet &= self.monitor.wait_for_end(linger)
             with contextlib.suppress(RuntimeError):  # Not every store can delete.
                 self.monitor.delete_keys()
+                if self._finished.value is not None:
+                    self._finished.value.delete_keys()
                 member.give_up_seat()
         host_until = linger if self._client.is_hosted_here() else None
         if ballot.sign_off(still_reading=not quiet, host_until=host_until) and everyone_voted:
@@ -150,6 +197,20 @@ class Peers:
         self.monitor.stop()
         self._member.attend(False)
         return BackgroundCall(self._clock, "withdraw", self._member.tell_attendance).ended
+
+    def leave_to_torch(self, action: Action) -> Latch[float]:
+        """Says that this rank's world is ending without a teardown of ours, so that no peer waits
+        for it. With FOLLOW it is in torch's own destroy, which may need the peers to destroy too."""
+        text = f"rank {self._member.rank} has left without a teardown"
+        cause = Cause(Reason.PEER_MISSING, text) if action is Action.ABORT else None
+
+        def leave() -> None:
+            self.monitor.end_waits(action, cause)
+            self._member.tell_attendance()
+
+        self.monitor.stop()
+        self._member.attend(False)
+        return BackgroundCall(self._clock, "withdraw", leave).ended
 
     def close(self) -> Latch[float]:
         """Starts to let go of the store, for good. The latch says when that is done."""

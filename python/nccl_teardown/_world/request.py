@@ -37,6 +37,12 @@ class Request:
     graphs: list[Any] = field(default_factory=list)
     wake_proxies: bool = False
     hooks: Hooks = Hooks.RUN
+    # For torch's own call on a subgroup, which no other member has to make.
+    alone: bool = False
+    # Seconds for work in flight to finish although there is an error, which the program may survive.
+    reprieve: float = 0.0
+    # Whether the process is exiting, so that nothing needs its CUDA graphs any more.
+    at_exit: bool = False
 
     @classmethod
     def checked(

@@ -73,6 +73,9 @@ class StoreClient:
     def add(self, key: str, amount: int) -> int:
         return int(self._once(lambda store: store.add(_ROOT + key, amount)))
 
+    def append(self, key: str, text: str) -> None:
+        self._once(lambda store: store.append(_ROOT + key, text))
+
     def swap(self, key: str, expected: str, value: str) -> bytes:
         """Compare and set, where "" expects no value. Returns what the key holds afterwards."""
         return bytes(self._retried(lambda store: store.compare_set(_ROOT + key, expected, value)))

@@ -102,6 +102,8 @@ class GroupTeardown:
         except Exception as error:
             decision, hold_back = self._abort_everything(agreement, error), ""
         with self._phase("free"):
+            if peers and self.whole_world:
+                peers.close_left_open()
             frees = self._start_frees(decision, library, hold_back)
             try:
                 left = None
@@ -152,16 +154,16 @@ class GroupTeardown:
         }
         wanted = {target.key for target in self._targets} - objections.keys()
         start, grace = self.began, request.budget.grace
-        if agreement and self._peers and wanted and request.peer_timeout is not None:
+        if agreement and wanted and request.peer_timeout is not None:
             with self._phase("peers"):
-                late = self._clock.at(self.began + request.peer_timeout)
-                unguarded_after = grace if self._peers.monitor.since_init else None
-                if not agreement.wait_for_late_ranks(late, unguarded_after):
+                if not self._wait_for_late_ranks(agreement, drain, request.peer_timeout):
                     grace = min(grace, timing.VOTE_LEAD)
             start = self._clock.now()
         self._start_clock(start, grace)
         if agreement and not wanted:
             self._announce(agreement, objections, is_failure=request.error is not None)
+        if not wanted and request.reprieve:
+            self._grace_end.within(request.reprieve).wait(drain.ended)
         if request.graphs:
             with self._phase("graphs"):
                 self._reset_graphs(request.graphs, self._end.within(timing.GRAPH_RESET))
@@ -174,22 +176,39 @@ class GroupTeardown:
             decision = self._agree(agreement, objections, undrained)
         return decision, self._weigh_work_in_flight(decision, drain)
 
+    def _wait_for_late_ranks(self, agreement: Agreement, drain: Drain, limit: float) -> bool:
+        """False if it gave up on ranks that are not guarded."""
+        assert self._peers is not None
+        deadline = self._clock.at(self.began + limit)
+        if self._request.alone:
+            if drain.is_busy():
+                agreement.wait_until_all_arrive(deadline, drain.ended)
+            return True
+        return self._peers.wait_for_late_ranks(
+            agreement,
+            deadline,
+            self._request.budget.grace,
+            whole_world=self._targets if self.whole_world else (),
+            is_idle=lambda: drain.ended.is_set,
+        )
+
     def _drain(
         self, drain: Drain, agreement: Agreement | None, wanted: set[str], until: Deadline
     ) -> dict[str, Cause]:
-        if agreement is None:
+        if agreement is None or self._request.alone:
             return drain.wait(wanted, until, self.stop, Latch())
         if not drain.ends_at_once(until):
             agreement.listen()
+        if self._request.peer_timeout is not None:
+            # Missing peers and a lost store are no reason to discard work that may yet finish.
+            return drain.wait(wanted, until, self.stop, agreement.peer_has_aborted)
         return drain.wait(wanted, until, agreement.stop, agreement.verdicts)
 
     def _agree(
         self, agreement: Agreement | None, objections: dict[str, Cause], undrained: dict[str, Cause]
     ) -> Decision:
-        if agreement is None or self._peers is None:
-            stopped = self.stop.cause and as_seen_by(self._rank, self.stop.cause)
-            causes = {key: stopped or cause for key, cause in undrained.items()}
-            return Decision(self._rank, objections, causes)
+        if agreement is None or self._peers is None or self._request.alone:
+            return self._decide_alone(agreement, objections, undrained)
         against = objections | undrained
         if self.whole_world:
             against |= self._peers.earlier_objections(target.key for target in self._targets)
@@ -198,6 +217,20 @@ class GroupTeardown:
         with self._phase("agree"):
             verdicts = agreement.settle(against, self._grace_end, slack)
         return Decision(self._rank, objections, undrained, verdicts)
+
+    def _decide_alone(
+        self, agreement: Agreement | None, objections: dict[str, Cause], undrained: dict[str, Cause]
+    ) -> Decision:
+        stopped = self.stop.cause and as_seen_by(self._rank, self.stop.cause)
+        causes = {key: stopped or cause for key, cause in undrained.items()}
+        if agreement is None:
+            return Decision(self._rank, objections, causes)
+        if stopped:  # NCCL's destroy could wait for a peer that has failed.
+            causes = {target.key: stopped for target in self._targets if target.uses_nccl}
+        uses_nccl = any(target.uses_nccl for target in self._targets)
+        patience = self._end.within(timing.SHORTEST_STORE_PATIENCE * uses_nccl)
+        verdicts = agreement.settle_alone(objections | causes, patience)
+        return Decision(self._rank, objections, causes, verdicts if uses_nccl else {})
 
     def _announce(
         self, agreement: Agreement, objections: dict[str, Cause], *, is_failure: bool
@@ -224,7 +257,9 @@ class GroupTeardown:
         if hooks and not all(target.mode == "abort" for target in aborted):
             return f"not aborted, because {hooks[0]} is still running and would go on with garbage"
         self._report.notes.append("work was in flight, so its output must not be used")
-        self.aborted_for_peer = decision.peer_failure()
+        failure = self.stop.cause
+        by_peer = failure and failure.reason is Reason.ERROR and failure.rank != self._rank
+        self.aborted_for_peer = decision.peer_failure() or (failure if by_peer else None)
         return ""
 
     # Acting.
@@ -242,19 +277,48 @@ class GroupTeardown:
             grace_end=max(self._grace_end, moment),
             stop=self.stop,
             hold_back=hold_back,
+            alone=self._request.alone,
+            idle_gloo=self._idle_gloo_groups(decision),
         )
+
+    def _idle_gloo_groups(self, decision: Decision) -> set[str]:
+        drained = [
+            target
+            for target in self._targets
+            if any(kind is Kind.GLOO for kind, _ in target.backends)
+            and not (self._request.alone or decision.cause_for(target, Kind.GLOO))
+        ]
+        if not drained:
+            return set()
+        look = BackgroundCall(
+            self._clock, "read-records", lambda: self._torch.idle_gloo_groups(drained)
+        )
+        self._end.within(timing.DRAIN_LOOK).wait(look.ended)
+        return look.value or set()
 
     def _hurry(self, frees: BackendFrees, library: _core.Library | None) -> None:
         """Waits for the frees, and removes what it can of what holds them up."""
         wake = proxy_waker(library) if library and self._request.wake_proxies else None
 
-        def wait(deadline: Deadline) -> bool:
-            if wake is None:
-                return frees.wait(deadline)
-            return deadline.wait_in_slices(lambda s: frees.wait(deadline.within(s)) or wake())
+        def is_over(deadline: Deadline) -> bool:
+            if wake is not None:
+                wake()
+            # NCCL's destroy can wait for a member that frees the group only with the world.
+            awaited = (
+                self._request.alone and self._peers and self._peers.monitor.someone_is_waiting()
+            )
+            return frees.wait(deadline) or bool(awaited and past_polls.passed())
 
-        if not wait(self._end.within(min(timing.GRAPH_PATIENCE, self._end.remaining() / 2))):
-            if self.whole_world and frees.nccl_is_stuck() and (live := self._torch.live_graphs()):
+        def wait(deadline: Deadline) -> bool:
+            if wake is None and not self._request.alone:
+                return frees.wait(deadline)
+            return deadline.wait_in_slices(lambda length: is_over(deadline.within(length)))
+
+        past_polls = self._clock.after(timing.GRAPH_PATIENCE)
+        patience = self._end.within(timing.GRAPH_SHARE * self._end.remaining())
+        if not wait(min(patience, past_polls) if self._request.at_exit else patience):
+            stuck = self.whole_world and frees.nccl_is_stuck()
+            if stuck and (live := self._torch.live_graphs(self._end.remaining())):
                 note = f"reset {len(live)} live CUDA graph(s); pass graphs= to save the wait"
                 self._report.notes.append(note)
                 self._reset_graphs(live, self._end)
@@ -271,9 +335,14 @@ class GroupTeardown:
 
     def _leave_store(self, peers: Peers, left: Latch[float], results: list[Result]) -> None:
         limit = peers.sign_off_limit() if self.whole_world else timing.STORE_PATIENCE
-        self._end.within(limit).wait(left)
+        alone = self._request.alone
+        self._end.within(0 if alone else limit).wait(left)
+        # A destroy that is still waiting for the other members needs them to destroy too.
+        fine = (Outcome.DESTROYED, Outcome.ABANDONED) if alone else (Outcome.DESTROYED,)
         pairs = zip(self._targets, results, strict=True)
-        peers.note_aborted(t.key for t, r in pairs if r.outcome is not Outcome.DESTROYED)
+        peers.note_aborted(t.key for t, r in pairs if r.outcome not in fine)
+        if alone:
+            peers.note_left_open(self._targets)
 
     def _clear(self, results: list[Result], forget: Forget) -> None:
         torch, device = self._torch, self._device

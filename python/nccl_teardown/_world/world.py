@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import re
 import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._base import arguments, timing
+from .._base import arguments, interpreter, timing
 from .._base.background_call import BackgroundCall
 from .._base.clock import Deadline, Latch
 from .._base.stop import Cause, StopSignal
 from .._errors import PeerFailedError, describe
 from .._report import Outcome, Reason, Report, Result, log_escalations
 from .._torch.registries import Group
+from .._torch.target import Target
 from .context import Context
 from .handover import Handover
+from .messages import Action
 from .peers import Peers
 from .request import Request
 from .teardown import GroupTeardown
 
+_POINT_TO_POINT = re.compile("send|recv|coalesced")
 _ESCALATED = Cause(Reason.INTERRUPTED, "another call asked for an abort")
 
 
@@ -61,6 +65,7 @@ class World:
             self.peers = Peers(
                 context, handover, store, self.stop, self.usable, self.rank, self.size
             )
+        self.departure = self.peers.monitor.departure if self.peers else Latch[Cause]()
         self._group = weakref.ref(group, self._group_died)
         self._lock = threading.Lock()
         self._running: list[GroupTeardown] = []
@@ -80,6 +85,19 @@ class World:
 
     def is_training_thread(self) -> bool:
         return self._trainer is not None and self._trainer[0] is threading.current_thread()
+
+    def training_thread(self) -> threading.Thread:
+        return threading.main_thread() if self._trainer is None else self._trainer[0]
+
+    def uses_nccl(self) -> bool:
+        return any(target.uses_nccl for target in self._targets())
+
+    def _targets(self) -> list[Target]:
+        groups = self._torch.groups() if self.is_of(self._torch.world()) else []
+        try:
+            return [self._torch.target_of(group, "auto") for group in groups]
+        except KeyError:  # Another thread is destroying them.
+            return []
 
     def trains_on_another_thread(self) -> bool:
         """One that Python will wait for."""
@@ -231,9 +249,27 @@ class World:
         if self.peers and self.peers.monitor.is_on:
             self.clock.after(timing.MONITOR_END).wait(self.peers.withdraw())
 
-    def fail(self, text: str) -> None:
-        """Says that the job has failed on this rank, unless it is known to have failed already."""
-        cause = Cause(Reason.ERROR, text, self.rank)
+    def fail_if_waiting_for_departed(self) -> bool:
+        """For a rank that is blocked. **This can block for ever,** since it asks the device."""
+        if (departed := self.departure.value) is None:
+            return False
+        if departed.group is None:
+            self._torch.try_to_bind(self.device())
+            pending = self._torch.pending_work()
+            # A send or a receive may be between two ranks that are both still there.
+            if not any(
+                departed.rank in target.ranks
+                and target.name in pending
+                and (target.size == 2 or not _POINT_TO_POINT.search(pending[target.name]))
+                for target in self._targets()
+            ):
+                return False
+        self.fail(departed.detail, departed.rank)
+        return True
+
+    def fail(self, text: str, rank: int | None = None) -> None:
+        """Says that the job has failed, on this rank by default, unless that is known already."""
+        cause = Cause(Reason.ERROR, text, self.rank if rank is None else rank)
         if not self.stop.failure.is_set and self.peers and self.peers.failure_may_follow():
             self.peers.monitor.tell_peers(cause)
         self.stop.fail(cause)
@@ -261,7 +297,15 @@ class World:
     def group_unregistered(self) -> None:
         """Call when torch has no default group any more. Never blocks."""
         if not self._ended and self.peers and self.peers.monitor.is_on:
-            self.peers.withdraw()
+            # After an exception the peers go on waiting, to hear whether it is fatal.
+            failing = interpreter.handled_failure() is not None
+            self.peers.withdraw() if failing else self.peers.leave_to_torch(Action.ABORT)
+
+    def leave_to_torch(self, *, destroying: bool) -> None:
+        """Call when the world is about to end in torch's own destroy, or with the process."""
+        if not self._ended and self.peers and self.peers.monitor.is_on:
+            action = Action.FOLLOW if destroying else Action.ABORT
+            self.clock.after(timing.MONITOR_END).wait(self.peers.leave_to_torch(action))
 
     def _group_died(self, _: object) -> None:
         # torch's own destroy has ended it, and the store must not outlive it on our account.

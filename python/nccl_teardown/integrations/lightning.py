@@ -104,9 +104,14 @@ class _TrainerJob(Job):
     def open_until_exit(self) -> None:
         self.open()
         lifetime = Lifetime(self)
-        self.process.context.system.when_main_thread_ends(
-            lambda code: lifetime.main_ended(interpreter.uncaught() or self._last_error, code)
-        )
+
+        def main_thread_ended(code: int | None) -> None:
+            uncaught = interpreter.uncaught()
+            lifetime.main_ended(self._last_error if uncaught is None else uncaught, code)
+            if interpreter.is_multiprocessing_child():
+                lifetime.finish()
+
+        self.process.context.system.when_main_thread_ends(main_thread_ended)
 
 
 def _note_run(error: BaseException | None) -> None:

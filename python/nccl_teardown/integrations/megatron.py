@@ -121,7 +121,7 @@ def _destroy_model_parallel(original: Function) -> None:
         barrier.wait(options.peer_timeout, grace)
     barrier.leave()
     deadline = clock.after(limit)
-    if not deadline.within(grace * (timing.MEGATRON_FAILED_SHARE if error else 1)).wait(
+    if not deadline.within(grace * (1 if error is None else timing.MEGATRON_FAILED_SHARE)).wait(
         reset.ended
     ):
         error = error or TimeoutError("Megatron's teardown callbacks are stuck")

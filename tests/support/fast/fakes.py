@@ -2,6 +2,7 @@
 
 from nccl_teardown._base import timing
 from nccl_teardown._base.clock import Latch
+from nccl_teardown._base.interpreter import Place
 from nccl_teardown._torch.seam import Torch
 from nccl_teardown._torch.target import Kind, Target
 
@@ -17,7 +18,7 @@ class Group:
 
     def __init__(self, torch, name, rank, members):
         self._torch, self.name, self._rank, self.members = torch, name, rank, members
-        self.frees, self.work = [], None
+        self.frees, self.work, self.started = [], None, 0
 
     def rank(self):
         return self._rank
@@ -28,6 +29,7 @@ class Group:
     def stall(self):
         """Enqueues a collective that only an abort ends."""
         self.work = Latch()
+        self.started += 1
 
     def _free(self):
         self._torch.synchronize()
@@ -47,7 +49,7 @@ class Group:
 class FakeTorch(Torch):
     check_support = release_extras = leak = bind = try_to_bind = nccl_library = nothing
     recorded_error = wait_for_completion_hooks = stock_peer_waits = is_non_member = nothing
-    watch_groups = watch_async_saves = watch_init = live_graphs = nothing
+    watch_groups = watch_async_saves = watch_init = is_communicating = close_gloo = nothing
 
     def __init__(self, clock, link):
         super().__init__()
@@ -75,7 +77,9 @@ class FakeTorch(Torch):
 
     def target_of(self, group, mode):
         key = f"{group.name}-{group.members[0]}"
-        return Target(group, group.name, key, group.size(), mode, [(Kind.NCCL, group)])
+        return Target(
+            group, group.name, key, group.size(), mode, [(Kind.NCCL, group)], group.members
+        )
 
     def forget(self, doomed, *, whole_world):
         self._live = [] if whole_world else [g for g in self._live if g not in doomed]
@@ -97,6 +101,12 @@ class FakeTorch(Torch):
             if group.work:
                 self.clock.never().wait(group.work)
 
+    def live_graphs(self, seconds):
+        return []
+
+    def collectives_started(self, target):
+        return target.group.started
+
     def pending_work(self):
         return {g.name: "all_reduce" for g in self._live if g.work and not g.work.is_set}
 
@@ -109,6 +119,9 @@ class FakeSystem:
         self._rank, self._clock = rank, rank.clock
         self._started_at, self._timer_code = rank.clock.wall(), None
         self._at_exit, self._main_thread_ends, self._in_place_of_0 = [], [], 0
+
+    def place_of(self, thread):
+        return Place()
 
     def this_process(self):
         return str(self._rank.pid)

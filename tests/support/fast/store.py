@@ -93,6 +93,9 @@ class Connection:
     def set(self, key, value):
         self._request(lambda: self._server.write(key, value.encode()))
 
+    def append(self, key, text):
+        self._request(lambda: self._server.write(key, self._keys.get(key, b"") + text.encode()))
+
     def check(self, keys):
         return self._request(lambda: all(key in self._keys for key in keys))
 
