@@ -13,6 +13,10 @@ def pytest_addoption(parser):
     parser.addoption("--schedules", type=int, default=600, help="schedules on the fake NCCL")
     parser.addoption("--faults", type=int, default=12, help="fault runs on the real NCCL")
     parser.addoption("--jobs", type=int, default=150, help="schedules of jobs in one process")
+    parser.addoption("--programs", type=int, default=12, help="generated programs to compare")
+    parser.addoption(
+        "--torch-tests", type=int, default=8, help="how many of torch's own to compare"
+    )
     parser.addoption("--first-seed", type=int, default=0, help="where the campaigns start")
     parser.addoption(
         "--require-frameworks",

@@ -224,14 +224,15 @@ class Launcher:
     def __init__(self, zygote, folder):
         self._zygote, self._folder, self._jobs = zygote, folder, []
 
-    def __call__(self, main, *, size=2, env=None, runner=None, args=(), **params):
+    def __call__(self, main, *, size=2, env=None, runner=None, around="{}", args=(), **params):
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         script = main
         if callable(main):
             script = folder / "main.py"
             preamble = PREAMBLE + (TORCH_PREAMBLE if self._zygote.with_torch else "")
             source = textwrap.dedent(inspect.getsource(main))
-            script.write_text(f"{preamble}\n{source}\n{main.__name__}(**{params!r})\n")
+            call = around.format(f"{main.__name__}(**{params!r})")
+            script.write_text(f"{preamble}\n{source}\n{call}\n")
         job = Job(self._zygote, folder)
         self._jobs.append(job)
         for index, variables in enumerate(launch.rank_variables(size)):

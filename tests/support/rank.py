@@ -111,3 +111,9 @@ def block():
     note(blocked=time.time())
     torch.cuda.synchronize()
     note(went_on=True)
+
+
+def save(name, value=""):
+    """Appends to a file that a comparison with plain torch looks at."""
+    with open(f"{name}-{index}.saved", "a") as file:
+        file.write(f"{value}\n")

@@ -47,7 +47,7 @@ class Lifetime:
             self.finish(error)
 
     def finish(self, error: BaseException | None = None) -> None:
-        """atexit calls this. A forked child of multiprocessing leaves without that, and must too."""
+        """atexit calls this. So must a forked child of multiprocessing, which skips atexit."""
         job = self._job
         if not job.is_open:
             return

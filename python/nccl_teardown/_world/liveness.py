@@ -18,7 +18,7 @@ class Liveness:
     """One stretch of watching, for one thread. **Every method can block for ever.**
 
     Each rank watches the next one, so its traffic does not depend on the size of the world.
-    Silence is counted in this rank's own heartbeats, so a job that is suspended as a whole has none.
+    Silence is counted in this rank's own heartbeats, so suspending the whole job adds none.
     """
 
     def __init__(self, member: Membership, torch: Torch, silence: float) -> None:

@@ -200,7 +200,7 @@ class Peers:
 
     def leave_to_torch(self, action: Action) -> Latch[float]:
         """Says that this rank's world is ending without a teardown of ours, so that no peer waits
-        for it. With FOLLOW it is in torch's own destroy, which may need the peers to destroy too."""
+        for it. FOLLOW means torch's own destroy, which may need the peers to destroy too."""
         text = f"rank {self._member.rank} has left without a teardown"
         cause = Cause(Reason.PEER_MISSING, text) if action is Action.ABORT else None
 

@@ -39,7 +39,7 @@ class Request:
     hooks: Hooks = Hooks.RUN
     # For torch's own call on a subgroup, which no other member has to make.
     alone: bool = False
-    # Seconds for work in flight to finish although there is an error, which the program may survive.
+    # Seconds for work in flight to finish after an error, which the program may survive.
     reprieve: float = 0.0
     # Whether the process is exiting, so that nothing needs its CUDA graphs any more.
     at_exit: bool = False
