@@ -166,6 +166,8 @@ def test_the_promise_holds(ranks, seed):
         elif fault != "freeze" and "store" not in fault and plan["phase"] in PHASES[:2]:
             if (fault, victim) == ("kill", 0):  # The store went with it, so nobody can be told.
                 assert "store_lost" in [result["reason"] for result in data["results"]]
+            elif fault == "kill":  # Like os._exit(0), so it fails no rank that has finished.
+                assert not data["clean"]
             else:
                 assert process.code != 0, "a peer's failure exited 0"
     if fault.startswith("SIG") or fault == "raise":

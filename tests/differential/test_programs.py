@@ -202,6 +202,14 @@ def a_receive_from_a_rank_that_has_finished():
 
 
 @program(0, 0)
+def gloo_work_that_only_one_rank_started():
+    rank.init("gloo")
+    if rank.index == 0:
+        dist.isend(torch.ones(1), 1)
+    dist.destroy_process_group()
+
+
+@program(0, 0)
 def a_subgroup_that_one_rank_destroys():
     _, group = rank.init("gloo", 1)
     if rank.index == 0:

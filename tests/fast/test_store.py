@@ -78,16 +78,21 @@ def test_a_late_rank_is_not_taken_for_dead_after_a_lost_connection(cluster):
     assert [(rank.code, rank.reports[0].clean) for rank in ranks] == [(0, True)] * 2
 
 
-@pytest.mark.parametrize(("per_host", "text"), [(8, "its process is gone"), (1, "silent for 6 s")])
-def test_a_dead_rank_is_named_to_every_peer(cluster, per_host, text):
+@pytest.mark.parametrize(("per_host", "text"), [(8, "process is gone"), (1, "silent for 6 s")])
+def test_a_dead_rank_is_named_to_every_peer_and_fails_none_that_has_finished(
+    cluster, per_host, text
+):
     def train(rank):
         rank.sleep(1)
         if rank.index == 2:
             rank.system.exit_now(-9)
 
     ranks = cluster.finish(guarded(train, teardown_timeout=3), 5, per_host=per_host)
-    errors = [(rank.error.rank, rank.error.error) for rank in ranks if rank.index != 2]
-    assert errors == [(2, text)] * 4 and cluster.scheduler.now < 12
+    for rank in ranks[:2] + ranks[3:]:
+        (result,) = rank.reports[0].results
+        assert (rank.code, result.reason) == (0, "peer_missing")
+        assert "rank 2" in result.detail and text in result.detail
+    assert cluster.scheduler.now < 12
 
 
 def test_every_rank_has_the_same_first_cause(cluster):

@@ -157,7 +157,7 @@ def test_a_dead_rank_is_not_waited_for_as_though_it_were_late(ranks, fault):
 
     job = ranks(main, size=3, fault=fault).wait(ranks=[0, 2])
     for peer in (job[0], job[2]):
-        assert peer.code == 1 and "PeerFailedError: rank 1 failed" in peer.err, job
+        assert peer.code == 0 and "peer_missing: rank 1" in peer.err, job
 
 
 def test_a_late_rank_that_holds_the_gil_is_not_taken_for_dead(ranks):
@@ -279,7 +279,7 @@ def test_the_rank_that_failed_first_is_named_although_its_abort_fails_the_others
     assert all("rank 1 failed: KeyError: 'first'" in peer.err for peer in (job[0], job[2])), job
 
 
-def test_a_dead_rank_is_noticed_although_its_watcher_is_blocked(ranks):
+def test_a_dead_rank_ends_the_peer_that_is_blocked_on_it_and_not_one_that_has_finished(ranks):
     def main():
         rank.init("nccl")
         time.sleep(0.5)
@@ -289,4 +289,4 @@ def test_a_dead_rank_is_noticed_although_its_watcher_is_blocked(ranks):
             os.kill(os.getpid(), signal.SIGKILL)
 
     job = ranks(main, size=3, runner=[]).wait()
-    assert job.codes == [1, 1, -9] and "rank 2 failed: its process is gone" in job[0].err, job
+    assert job.codes == [0, 1, -9] and all("process is gone" in p.err for p in job[:2]), job

@@ -128,8 +128,8 @@ def test_a_save_that_does_not_fit_is_cut_off_and_named(raw_ranks, runner):
     assert "idle: overran" in job[0].err
 
 
-@pytest.mark.parametrize(("runner", "code"), [(None, 0), (["--preempt-timeout=1"], 143)])
-def test_only_the_runner_ends_a_program_whose_handler_chose_to_go_on(raw_ranks, runner, code):
+@pytest.mark.parametrize(("runner", "code"), [(None, 0), ([], 0), (["--preempt-timeout=1"], 143)])
+def test_only_the_runners_flag_ends_a_program_whose_handler_chose_to_go_on(raw_ranks, runner, code):
     def main():
         signal.signal(signal.SIGTERM, lambda *_: None)
         with nt.guard(preempt_timeout=1):

@@ -55,8 +55,8 @@ def _folder(name: str, text: str) -> Path:
 OPTIONS: dict[str, tuple[Callable[[str, str], Any], Any, str]] = {
     "teardown_timeout": (_seconds, Options.teardown_timeout, "seconds for the teardown itself"),
     "peer_timeout": (_seconds, Options.peer_timeout, "seconds to wait for late ranks"),
-    "on_peer_failure": (_action, "exit", "'exit' at once, or 'report' when the script ends"),
-    "preempt_timeout": (_seconds, Options.preempt_timeout, "seconds from SIGTERM to the exit"),
+    "on_peer_failure": (_action, "exit", "'exit' soon, or 'report' when the script ends"),
+    "preempt_timeout": (_seconds, Options.preempt_timeout, "seconds after SIGTERM or a failure"),
     "exit_timeout": (_seconds, EXIT_TIMEOUT, "seconds that the interpreter gets after a failure"),
     "stuck_exit_code": (_code, 0, "exit code of finished work whose teardown was stuck"),
     "report_dir": (_folder, None, "folder for each rank's report, as rank-N.json"),
@@ -107,12 +107,14 @@ def settings_from(
     for variable in environment:
         if variable.startswith(PREFIX) and variable not in known:
             raise ValueError(f"{variable} is not an option; these are: {', '.join(sorted(known))}")
-    values = {}
+    values: dict[str, Any] = {}
     for name, (read, default, _) in OPTIONS.items():
         source, text = _flag(name), flags.get(name)
         if text is None:
             source, text = PREFIX + name.upper(), environment.get(PREFIX + name.upper()) or None
         values[name] = default if text is None else read(source, text)
+        if name == "preempt_timeout":
+            values["preempt_is_binding"] = text is not None
     own = {name: values.pop(name) for name in ("exit_timeout", "stuck_exit_code", "report_dir")}
     return runner.Settings(Options(**values), **own)
 

@@ -91,7 +91,8 @@ def guard(
     On success it runs the hooks, waits up to `peer_timeout` for late ranks, and destroys. On an
     exception it logs the traceback, tells the peers, lets local saves finish, and aborts; the
     exception goes on unchanged. If a peer fails, "report" raises PeerFailedError when the block
-    ends, and "exit" ends the process at once. After SIGTERM all this fits in `preempt_timeout`.
+    ends. "exit" ends the process: at once if it is blocked on communication, and otherwise after
+    `preempt_timeout`. After SIGTERM all this fits in `preempt_timeout`.
 
     Inside the block, torch's own destroy is guarded as by `install`. Of nested guards, the
     outermost acts. Under the runner a guard acts as it does without it.

@@ -14,6 +14,9 @@ class Options:
     on_peer_failure: str = "report"
     preempt_timeout: float = timing.PREEMPT_TIMEOUT
     wake_proxies: bool = False
+    # Whether preempt_timeout also ends a program whose SIGTERM handler has returned. Python would
+    # let it go on, so this holds only if the user gave the runner that limit.
+    preempt_is_binding: bool = False
 
     @classmethod
     def checked(

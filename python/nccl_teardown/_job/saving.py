@@ -18,7 +18,7 @@ from .process import Process, current
 class _WithoutJob:
     """Stands in for a job, so that SIGTERM can be held in a program that nothing guards."""
 
-    options, owns_process = Options(), False
+    options = Options()
 
     def __init__(self, process: Process) -> None:
         self._process = process

@@ -28,7 +28,6 @@ class Preemptible(Protocol):
     """What the handler needs from a job."""
 
     options: Options
-    owns_process: bool
 
     def defers_exits(self) -> bool: ...
     def is_left_to_atexit(self) -> bool: ...
@@ -172,7 +171,8 @@ class SigtermHandler:
 
     def _is_fatal(self) -> bool:
         """Whether the process is to end even if the program's handler returns."""
-        return not callable(self._theirs) or any(job.owns_process for job in self._jobs)
+        binding = any(job.options.preempt_is_binding for job in self._jobs)
+        return binding or not callable(self._theirs)
 
     def _tell_native_timer(self) -> None:
         if jobs := self._jobs:

@@ -1,0 +1,97 @@
+"""What a comparison of endings does not show. NCCL is real, on the simulated device."""
+
+import os
+import site
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import nccl_teardown as nt
+from nccl_teardown._base import identity
+from support import rank
+from support.launcher import run
+
+NESTED = """
+import multiprocessing
+
+class Worker(multiprocessing.get_context("spawn").Process):
+    def run(self):
+        helper = multiprocessing.get_context("spawn").Process(target=Worker.help, args=[self.name])
+        helper.start(), helper.join()
+        print(sorted(name for name, value in vars(self).items() if callable(value)))
+
+    def help(name):
+        print("helping", name)
+
+if __name__ == "__main__":
+    Worker(name="worker").start()
+"""
+
+
+def test_a_spawned_process_is_left_as_it_was_and_can_spawn_another(tmp_path):
+    (tmp_path / "nested.py").write_text(NESTED)
+    ended = run(sys.executable, "-m", "nccl_teardown", "run", "nested.py", cwd=tmp_path)
+    assert (ended.returncode, ended.stdout, ended.stderr) == (0, "helping worker\n[]\n", "")
+
+
+def test_a_rank_does_not_judge_pids_by_another_namespaces_proc(monkeypatch):
+    with subprocess.Popen(["true"]) as gone:
+        machine, _, *rest = identity.this_process().split()
+    seat = " ".join([machine, str(gone.pid), *rest]).encode()
+    assert identity.is_running(seat) is False
+    monkeypatch.setattr(os, "getpid", lambda: os.getppid())  # Now /proc/self is another number.
+    assert identity.is_running(seat) is None
+
+
+def test_an_error_in_our_bookkeeping_does_not_reach_torchs_caller(ranks):
+    def main():
+        from nccl_teardown._job.process import Process
+
+        nt.install()
+        Process.world_changed = lambda self: 1 / 0
+        rank.init("gloo")
+
+    assert "ZeroDivisionError" in ranks(main, size=1).succeed()[0].err
+
+
+def test_a_slow_free_leaves_the_programs_graphs_alone(ranks):
+    def main():
+        from nccl_teardown._torch.seam import Torch
+
+        def slowly(free):
+            return staticmethod(lambda *args, **kwargs: (time.sleep(3), free(*args, **kwargs))[1])
+
+        Torch.free_classic, Torch.free_nccl2 = slowly(Torch.free_classic), slowly(Torch.free_nccl2)
+        nt.install()
+        rank.init("nccl")
+        tensor, graph = rank.tensor(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            tensor.zero_()
+        dist.destroy_process_group()
+        graph.replay()
+
+    ranks(main).succeed()
+
+
+def test_the_search_for_graphs_is_left_out_if_it_would_hold_the_gil_too_long():
+    from nccl_teardown._torch import graphs
+
+    assert graphs.live(0.001) is None and graphs.live(60) == []
+
+
+@pytest.mark.slow
+def test_nccl_is_found_through_a_pth_file(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True, timeout=60
+    )
+    (packages,) = tmp_path.glob("lib/*/site-packages")
+    layers = [f"import site; site.addsitedir({folder!r})\n" for folder in site.getsitepackages()]
+    (packages / "layer.pth").write_text("".join(layers))
+    python = tmp_path / "bin" / "python"
+    probe = "import nccl_teardown as nt; nt.unique_id()"
+    ended = run(python, "-m", "nccl_teardown", "simulate", python, "-c", probe)
+    assert ended.returncode == 0, ended.stderr

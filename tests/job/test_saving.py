@@ -1,0 +1,133 @@
+"""nt.saving(), and a rank's own work after a peer's failure. NCCL is on the simulated device."""
+
+import os
+import signal
+import sys
+import threading
+import time
+
+import pytest
+import torch.distributed as dist
+
+import nccl_teardown as nt
+from support import rank
+
+SHORT = ["--preempt-timeout=1.5"]
+
+
+@pytest.mark.parametrize("runner", [None, SHORT], ids=["alone", "runner"])
+@pytest.mark.parametrize("handler", [False, True], ids=["no handler", "handler"])
+def test_sigterm_waits_for_the_save_and_then_comes(raw_ranks, runner, handler):
+    def main(handler):
+        if handler:
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(9))
+        with nt.saving():
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(3)
+            rank.note(saved=True)
+        rank.idle()
+
+    job = raw_ranks(main, size=1, runner=runner, handler=handler).wait(20)
+    assert job[0].notes == {"saved": True} and job.codes == [9 if handler else 143], job
+
+
+def test_a_save_that_the_handler_makes_may_outlast_preempt_timeout(raw_ranks):
+    def main():
+        def save_and_exit(*_):
+            with nt.saving():
+                time.sleep(3)
+            rank.note(saved=True)
+            sys.exit(0)
+
+        signal.signal(signal.SIGTERM, save_and_exit)
+        os.kill(os.getpid(), signal.SIGTERM)
+        rank.idle()
+
+    assert raw_ranks(main, size=1, runner=SHORT).succeed(20)[0].notes == {"saved": True}
+
+
+def test_sigterm_waits_no_longer_than_the_saves_timeout(raw_ranks):
+    def main():
+        with nt.saving(timeout=1):
+            os.kill(os.getpid(), signal.SIGTERM)
+            rank.idle()
+
+    assert raw_ranks(main, size=1, runner=SHORT).wait(20).codes == [143]
+
+
+def test_it_leaves_nothing_behind_and_passes_errors_on(raw_ranks):
+    def main():
+        import pytest
+
+        with pytest.raises(OSError, match="disk full"), nt.saving(), nt.saving():
+            raise OSError("disk full")
+        for wrong in (-1, "soon", float("nan")):
+            with pytest.raises((TypeError, ValueError), match="timeout"):
+                nt.saving(timeout=wrong)
+        assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+
+    assert raw_ranks(main, size=1).succeed()[0].err == ""
+
+
+def test_a_teardown_waits_for_a_save_on_another_thread(raw_ranks):
+    def main():
+        def save():
+            with nt.saving():
+                began.set()
+                time.sleep(1)
+                rank.note(saved=True)
+
+        began = threading.Event()
+        threading.Thread(target=save, daemon=True).start()
+        began.wait(10)
+        with nt.saving():  # It does not wait for this one, which is its caller's.
+            assert nt.destroy_process_group().clean
+        os._exit(0)
+
+    assert raw_ranks(main, size=1).succeed()[0].notes == {"saved": True}
+
+
+@pytest.mark.parametrize("marked", [False, True], ids=["own work", "saving"])
+def test_work_that_outlasts_preempt_timeout_after_a_peers_failure(ranks, marked):
+    def main(marked):
+        import atexit
+        import contextlib
+
+        rank.init("nccl")
+        assert rank.index == 0
+        atexit.register(rank.note, atexit=True)
+        try:
+            with nt.saving() if marked else contextlib.nullcontext():
+                time.sleep(5)
+                rank.note(saved=True)
+            rank.idle()
+        finally:
+            rank.note(unwound=True)
+
+    job = ranks(main, runner=SHORT, marked=marked).wait(30)
+    assert job.codes == [1, 1], job
+    assert set(job[0].notes) == {"unwound", "atexit", *["saved"] * marked}, job
+
+
+def test_a_save_that_is_blocked_on_the_failed_peer_is_not_waited_for(ranks):
+    def main():
+        rank.init("nccl")
+        assert rank.index == 0
+        with nt.saving():
+            rank.block()
+
+    job = ranks(main, runner=[]).wait(20)
+    assert job.codes == [1, 1] and "went_on" not in job[0].notes, job
+    assert "waiting for a rank that has failed" in job[0].err
+
+
+def test_a_collective_that_a_finished_rank_never_joins_ends_the_job(ranks):
+    def main():
+        rank.init("nccl")
+        if rank.index == 1:
+            rank.block()
+        dist.destroy_process_group()
+
+    job = ranks(main, runner=[]).wait(30)
+    assert job[1].code == 1 and "went_on" not in job[1].notes, job
+    assert "rank 0 finished without joining collective 2" in job[1].err
