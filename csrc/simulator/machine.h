@@ -29,6 +29,7 @@ enum Error : int {
   kOutOfMemory = 2,
   kNotInitialized = 3,
   kInvalidDevice = 101,
+  kInvalidHandle = 400,
   kNotReady = 600,
   kIllegalAddress = 700,
   kNotSupported = 801,

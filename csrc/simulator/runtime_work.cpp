@@ -1,16 +1,23 @@
 // The CUDA runtime: streams, events, graphs and kernels.
+#include <chrono>
+
 #include "entry.h"
 #include "kernel.h"
-#include "unmodelled.h"
 
 using namespace simulator;
 
 namespace {
 
+using Clock = std::chrono::steady_clock;
+constexpr unsigned kDisableTiming = 2;
+
 struct Event {
+  bool timed = true;
   Stream* stream = nullptr;
   uint64_t position = 0;
   Graph* capture = nullptr;
+  // The stream writes this before it reaches `position`.
+  std::shared_ptr<Clock::time_point> time = nullptr;
   bool pending() const { return stream && !stream->reached(position); }
   void wait() const {
     if (stream) stream->wait(position);
@@ -25,9 +32,19 @@ Event snapshot(const Event* event) {
 }
 
 void record(Event* event, Stream* stream) {
-  Event now{stream, stream->mark(), stream->capture};
+  bool timed = snapshot(event).timed;
+  auto time = timed && !stream->capture ? std::make_shared<Clock::time_point>() : nullptr;
+  if (time) stream->pushOrRun([time] { *time = Clock::now(); });
+  Event now{timed, stream, stream->mark(), stream->capture, time};
   std::lock_guard lock(eventMutex);
   *event = now;
+}
+
+Error timeBetween(const Event& start, const Event& end, float* milliseconds) {
+  if (!start.time || !end.time) return kInvalidHandle;
+  if (start.pending() || end.pending()) return kNotReady;
+  *milliseconds = std::chrono::duration<float, std::milli>(*end.time - *start.time).count();
+  return kOk;
 }
 
 void waitFor(Stream* stream, Event event) {
@@ -123,14 +140,16 @@ DEVICE_ENTRY(cudaStreamAddCallback(void* stream, void (*function)(void*, int, vo
 DEVICE_ENTRY(cudaStreamQuery(void* stream), if (Error error = query(streamOf(stream))) return error)
 
 DEVICE_ENTRY(cudaEventCreate(Event** event), *event = new Event)
-DEVICE_ENTRY(cudaEventCreateWithFlags(Event** event), *event = new Event)
+DEVICE_ENTRY(cudaEventCreateWithFlags(Event** event, unsigned flags),
+             *event = new Event{!(flags & kDisableTiming)})
 DEVICE_ENTRY(cudaEventDestroy(Event* event), delete event)
 DEVICE_ENTRY(cudaEventRecord(Event* event, void* stream), record(event, streamOf(stream)))
 DEVICE_ENTRY(cudaEventRecordWithFlags(Event* event, void* stream), record(event, streamOf(stream)))
 DEVICE_ENTRY(cudaEventSynchronize(Event* event),
              if (Error error = synchronize(snapshot(event))) return error)
-DEVICE_ENTRY(cudaEventElapsedTime(float* milliseconds), *milliseconds = 0,
-             notModelled("the time between two events, which reads as 0"))
+DEVICE_ENTRY(cudaEventElapsedTime(float* milliseconds, Event* start, Event* end),
+             if (Error error = timeBetween(snapshot(start), snapshot(end),
+                                           milliseconds)) return error)
 DEVICE_ENTRY(cudaEventQuery(Event* event), if (snapshot(event).pending()) return kNotReady)
 
 HOST_ENTRY(cudaThreadExchangeStreamCaptureMode(), )

@@ -54,6 +54,24 @@ def test_small_operations_move_their_values(ranks, per_host):
     assert "not modelled" not in output
 
 
+def test_events_time_the_wait_for_a_peer(ranks):
+    def main():
+        rank.init("nccl")
+        dist.all_reduce(rank.tensor())
+        torch.cuda.synchronize()
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        rank.meet()
+        time.sleep(0.3 * rank.index)
+        dist.all_reduce(rank.tensor())
+        end.record()
+        end.synchronize()
+        assert start.elapsed_time(end) >= 300
+        assert nt.destroy_process_group().clean
+
+    ranks(main).succeed()
+
+
 @placements
 def test_a_send_or_receive_waits_for_its_own_peer_and_no_other(ranks, nccl_backend, env):
     def main(backend):

@@ -1,7 +1,7 @@
 """Every duration that the package chooses, in seconds, with its reason.
 
 The functions at the end add them up to the longest time that each public call can take.
-tests/unit/test_timing.py checks the inequalities that the reasons rely on.
+tests/unit/test_structure.py checks the inequalities that the reasons rely on.
 """
 
 from __future__ import annotations
