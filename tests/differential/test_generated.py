@@ -1,6 +1,6 @@
 """Seeded programs, run plainly and under each way in. NCCL is real, on the simulated device.
 
-Replay one with `pytest tests/differential/test_generated.py -m slow --first-seed SEED --programs 1`.
+To replay one, run this file with `-m slow --first-seed SEED --programs 1`.
 """
 
 import os
@@ -18,6 +18,11 @@ from support.comparison import compare
 
 pytestmark = pytest.mark.slow
 
+# How often each kind of step is chosen.
+STEPS = {"group": 3, "reduce": 2, "destroy": 3} | dict.fromkeys(
+    ["async", "send", "late", "fork", "pool", "thread", "caught", "again"], 1
+)
+
 
 def pytest_generate_tests(metafunc):
     first, count = map(metafunc.config.getoption, ("first_seed", "programs"))
@@ -34,10 +39,7 @@ def program_for(seed):
         return sorted(dice.sample(ranks, dice.randint(least, len(ranks))))
 
     for _ in range(dice.randint(2, 9)):
-        kind = dice.choice(
-            "group group group reduce reduce async send destroy destroy destroy "
-            "late fork pool thread caught again".split()
-        )
+        kind = dice.choices(list(STEPS), list(STEPS.values()))[0]
         name, who = dice.choice(list(groups)), dice.choice(everyone)
         members, its_backend = groups[name]
         if kind == "group":
@@ -75,6 +77,7 @@ def program_for(seed):
 
 def main(backend, steps, endings, work):
     import multiprocessing
+    from pathlib import Path
 
     groups, kept = {}, []
 
@@ -118,7 +121,7 @@ def main(backend, steps, endings, work):
             groups.clear(), kept.clear()
             dist.destroy_process_group()
             rank.meet()
-            os.environ["MASTER_PORT"] = open("port").read()  # Plain torch may keep the old server.
+            os.environ["MASTER_PORT"] = Path("port").read_text()  # torch may keep the old server.
             init()
             choose_next_port()
         elif kind == "late":
@@ -142,8 +145,7 @@ def main(backend, steps, endings, work):
         from nccl_teardown._cli.launch import free_port
 
         if rank.index == 0:
-            with open("port", "w") as file:
-                file.write(str(free_port()))
+            Path("port").write_text(str(free_port()))
 
     init()
     choose_next_port()
