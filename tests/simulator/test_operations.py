@@ -147,6 +147,29 @@ def test_a_peer_that_dies_on_another_host_gives_a_network_error(ranks, operation
     assert job.codes == [0, -9], job
 
 
+def test_the_exit_waits_for_a_watchdog_that_is_still_logging_the_error(ranks):
+    def main():
+        class SlowImport:  # The classic watchdog imports this to print a collective's stack.
+            def find_spec(self, name, *_):
+                time.sleep(2 * (name == "torch._inductor"))
+
+        def has_failed():
+            return dist.group.WORLD._get_backend(torch.device("cuda")).get_error().name != "SUCCESS"
+
+        rank.init("nccl")
+        if rank.index == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        sys.meta_path.insert(0, SlowImport())
+        rank.stall()
+        rank.until(has_failed, 30)
+        assert nt.destroy_process_group(grace=2).released
+
+    if torch.cuda.nccl.version()[:2] < (2, 28):
+        pytest.skip("NCCL 2.26 and 2.27 do not report a closed socket")
+    job = ranks(main, env=SEPARATE_HOSTS | QUIET_WATCHDOG).wait()
+    assert job.codes == [0, -9], job[0].err[-1500:]
+
+
 @pytest.mark.xfail(raises=AssertionError, reason="torch's watchdog acts on a network error first")
 def test_a_network_error_ends_the_job_through_its_saves_in_torchruns_watchdog_mode(ranks):
     def main():

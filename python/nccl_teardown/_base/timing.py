@@ -74,6 +74,7 @@ POST_LIMIT = 1.0  # For a failure to reach the store.
 FATAL_NEWS = 2.0  # A peer that aborted over an exception gets this to say that it was fatal.
 QUICK_HOOK = 0.05  # Even with no time left, a hook that needs none gets to end.
 STUCK_DEVICE = 2.0  # After a failure, a device that is busy this long is waiting for a peer.
+DESTRUCTOR_LIMIT = 8.0  # At the exit, for the destructors that outlasted DROP_LIMIT.
 FINALIZE_LIMIT = 8.0  # For the interpreter to exit while a free or a hook is stuck.
 FLUSH_LIMIT = 1.0  # Flushing before an immediate exit can block on a full pipe.
 STACK_DUMP_LEAD = 0.1  # The stacks are dumped this long before the exit timer fires.

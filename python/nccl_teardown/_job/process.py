@@ -275,6 +275,7 @@ class Process:
         if world is not None:
             world.close()
         self.exit.enforce()
+        self.context.leaks.wait_for_destructors(self.clock.after(timing.DESTRUCTOR_LIMIT))
         if (
             self.context.leaks.any_stuck()
             or self.hooks.still_running()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._base.background_call import BackgroundCall
-from .._base.clock import Clock
+from .._base.clock import Clock, Deadline
 from .._base.stop import Hurry
 from .._base.system import System
 from .._torch.seam import Torch
@@ -17,10 +17,21 @@ class Leaks:
 
     def __init__(self) -> None:
         self._frees: list[BackgroundCall[Any] | None] = []
+        self._destructors: list[BackgroundCall[Any]] = []
 
     def add(self, free: BackgroundCall[Any] | None) -> None:
         """`free` may yet succeed. None stands for a backend whose free was never started."""
         self._frees.append(free)
+
+    def add_destructors(self, call: BackgroundCall[Any]) -> None:
+        """For groups that have been freed, but whose destructors are still running."""
+        self._destructors.append(call)
+
+    def wait_for_destructors(self, deadline: Deadline) -> None:
+        """Call at exit. The classic backend's destructor joins its watchdog, which runs Python to
+        log an error, and which crashes the process if the interpreter ends under it."""
+        for call in tuple(self._destructors):
+            deadline.wait(call.ended)
 
     def count(self) -> int:
         return sum(free is None or not free.succeeded() for free in self._frees)

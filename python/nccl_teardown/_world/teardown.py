@@ -290,4 +290,6 @@ class GroupTeardown:
             torch.release_extras(names, held)
             held.clear()
 
-        self._end.within(timing.DROP_LIMIT).wait(BackgroundCall(self._clock, "drop", drop).ended)
+        call = BackgroundCall(self._clock, "drop", drop)
+        if not self._end.within(timing.DROP_LIMIT).wait(call.ended):
+            self._context.leaks.add_destructors(call)
