@@ -294,6 +294,7 @@ class Process:
             world.leave_to_torch(destroying=False)
             world.close()
         self.exit.enforce()
+        self.context.leaks.wait_for_destructors(self.clock.after(timing.DESTRUCTOR_LIMIT))
         if (
             self.context.leaks.any_stuck()
             or self.hooks.still_running()
