@@ -64,8 +64,8 @@ def test_a_failure_is_heard_after_a_lost_connection(cluster, outage):
         rank.sleep(60)
         raise OSError("bad batch")
 
-    peer, failed = cluster.finish(guarded(train, on_peer_failure="exit"))
-    assert peer.code == failed.code == 1 and peer.ended_at < 60.1
+    peer, failed = cluster.finish(guarded(train, on_peer_failure="exit", preempt_timeout=1))
+    assert peer.code == failed.code == 1 and peer.ended_at < 61.3
 
 
 def test_a_late_rank_is_not_taken_for_dead_after_a_lost_connection(cluster):

@@ -28,7 +28,8 @@ def test_sigterm_waits_for_the_save_and_then_comes(raw_ranks, runner, handler):
         rank.idle()
 
     job = raw_ranks(main, size=1, runner=runner, handler=handler).wait(20)
-    assert job[0].notes == {"saved": True} and job.codes == [9 if handler else 143], job
+    unhandled = -signal.SIGTERM if runner is None else 143
+    assert job[0].notes == {"saved": True} and job.codes == [9 if handler else unhandled], job
 
 
 def test_a_save_that_the_handler_makes_may_outlast_preempt_timeout(raw_ranks):

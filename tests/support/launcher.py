@@ -231,6 +231,7 @@ class Launcher:
             script = folder / "main.py"
             preamble = PREAMBLE + (TORCH_PREAMBLE if self._zygote.with_torch else "")
             source = textwrap.dedent(inspect.getsource(main))
+            source = source[source.index(f"def {main.__name__}(") :]  # Without its decorators.
             call = around.format(f"{main.__name__}(**{params!r})")
             script.write_text(f"{preamble}\n{source}\n{call}\n")
         job = Job(self._zygote, folder)

@@ -122,7 +122,7 @@ class Monitor:
                 if news is None or news.action is Action.CLOSED:
                     return
                 if news.is_failure:
-                    self._learn(news.cause)
+                    self.learn(news.cause)
                     self.say_farewell()
                     return
                 if news.action is Action.ABORTED:
@@ -197,10 +197,11 @@ class Monitor:
         first = member.post(Action.ABORT, failure)
         if first.is_failure:
             failure = first.cause
-        self._learn(failure)
+        self.learn(failure)
         self.end_waits(Action.ABORT, failure)
 
-    def _learn(self, failure: Cause) -> None:
+    def learn(self, failure: Cause) -> None:
+        """Sets the stop signal, and names a peer's failure once. Never blocks."""
         if failure.rank not in (None, self._member.rank) and self._named.set(None):
             error = PeerFailedError(failure.rank or 0, failure.detail)
             log(logging.ERROR, self._member.rank, str(error))

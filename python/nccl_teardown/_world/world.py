@@ -272,6 +272,8 @@ class World:
         cause = Cause(Reason.ERROR, text, self.rank if rank is None else rank)
         if not self.stop.failure.is_set and self.peers and self.peers.failure_may_follow():
             self.peers.monitor.tell_peers(cause)
+        if self.peers and not self.stop.failure.is_set:  # The store has not answered.
+            self.peers.monitor.learn(cause)
         self.stop.fail(cause)
 
     def say_farewell(self) -> None:
