@@ -175,6 +175,7 @@ def main(backend, steps, endings, work):
         rank.save("finally")
         if ending == "finally":
             dist.destroy_process_group()
+    rank.save("after")
     print("done")
 
 

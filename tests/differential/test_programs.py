@@ -182,6 +182,16 @@ def own_work_goes_on_after_a_peers_failure():
         rank.save("finally")
 
 
+@program(0, 1)
+def a_save_after_the_destroy_call_when_a_peer_has_failed():
+    rank.init("gloo")
+    if rank.index == 1:
+        raise ValueError("bad batch")
+    time.sleep(0.5)
+    dist.destroy_process_group()
+    rank.save("checkpoint")
+
+
 @program(1, 0)
 def uneven_batches_under_ddp():
     rank.init("gloo")

@@ -47,6 +47,28 @@ def test_a_rank_does_not_judge_pids_by_another_namespaces_proc(monkeypatch):
     assert identity.is_running(seat) is None
 
 
+def test_a_store_that_dies_while_a_rank_connects_is_not_retried_for_its_whole_timeout(ranks):
+    def main():
+        import socket
+
+        def connect_and_lose_the_server(*arguments):
+            socket.create_connection = connect
+            connection = connect(*arguments)
+            rank.meet()
+            time.sleep(0.5)
+            return connection
+
+        rank.init("gloo")
+        if rank.index == 0:
+            rank.meet()
+            os._exit(0)
+        connect, socket.create_connection = socket.create_connection, connect_and_lose_the_server
+        report = nt.destroy_process_group(peer_timeout=600)
+        assert rank.outcomes(report) == [("aborted", "store_lost")]
+
+    ranks(main).succeed(20)
+
+
 def test_an_error_in_our_bookkeeping_does_not_reach_torchs_caller(ranks):
     def main():
         from nccl_teardown._job.process import Process

@@ -27,7 +27,7 @@ class Ending:
 
 
 def last_error(text):
-    text = re.sub(r"(?m)^\[rank\d+\]: ", "", text)
+    text = re.sub(r"(?m)^(\[rank\d+\]: )+", "", text)
     found = re.findall(r"(?m)^Traceback .*\n(?:[ \t].*\n)+(.*)", text)
     return found[-1] if found else None
 
@@ -63,7 +63,7 @@ def run(ranks, program, limit, **options):
     began, job = time.monotonic(), ranks(program, **options)
     job.until(lambda: None not in job.codes, limit)
     ending, seconds = Ending.of(job), time.monotonic() - began
-    shown = repr(job)
+    shown = f"in {job.folder}: {[rank.messages for rank in job]}"
     job.kill()
     return ending, seconds, shown
 

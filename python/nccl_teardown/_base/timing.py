@@ -68,6 +68,7 @@ SHORTEST_SILENCE = 5.0  # A rank that is silent for less has only missed a few h
 FIRST_REMINDER = 10.0  # A finished rank says whom it waits for after this,
 REMINDER = 60.0  # and again after each of these.
 CONNECT_LIMIT = 30.0  # For a new connection to the store, whose server may be asking DNS.
+CONNECT_LOOK = 1.0  # Until the first look at whether the server has gone meanwhile. It doubles.
 FIRST_RECONNECT = 0.1  # The pause after a lost connection. It doubles with each failure,
 LONGEST_RECONNECT = 5.0  # up to this.
 NEWS_POLL = 0.2  # Between looks at a FileStore or HashStore, where no wait can be woken.
@@ -139,7 +140,7 @@ def worst_release() -> float:
 
 def worst_patched_destroy(timeout: float, peer_timeout: float, hooks: float = 0) -> float:
     """torch's `destroy_process_group` under `install`, a guard or the runner."""
-    return worst_destroy(timeout, peer_timeout, hooks) + FATAL_NEWS + worst_release()
+    return worst_destroy(timeout, peer_timeout, hooks) + worst_release()
 
 
 def worst_guard_exit(timeout: float, peer_timeout: float, hooks: float = 0) -> float:

@@ -66,14 +66,8 @@ def tear_down(
         reprieve=brief if error is None else 0,
     )
     lost_to = end_for_caller(process, request).aborted_for_peer
-    if not patient:
-        return
-    world = process.last_world()
-    # torch's own call on a subgroup would let the rank go on with its work.
-    told = process.job and world and not request.alone
-    if told and world and (failure := world.peer_failure(wait=True)) is not None:
-        raise failure
-    if lost_to is not None and lost_to.rank is not None:
+    # A peer's failure alone is no reason to raise: the next line may be this rank's last save.
+    if patient and lost_to is not None and lost_to.rank is not None:
         raise PeerFailedError(lost_to.rank, lost_to.detail)
 
 

@@ -9,6 +9,8 @@ from datetime import timedelta
 
 from .. import _core
 from .._base import timing
+from .._base.background_call import BackgroundCall
+from .._base.clock import Clock
 from . import registries
 from .registries import Group, Store
 
@@ -86,12 +88,24 @@ class WorldStore:
     def connect(self) -> Store:
         """A connection that nobody else has. A store without connections is shared, because a
         copy of a FileStore would count as one more worker and delete the file early."""
-        import torch.distributed as dist
-
         if self._address is None:
             return self._shared
-        # torch would retry a dead server for the store's whole timeout, with a trace each time.
+        # torch would retry a dead server for the store's whole timeout, with a trace each time. So
+        # a plain socket asks first, and asks again in case the server dies just after that.
+        clock, pause = Clock(), timing.CONNECT_LOOK
         socket.create_connection(self._address, timing.CONNECT_LIMIT).close()
+        call = BackgroundCall(clock, "connect", self._new_client)
+        while not clock.after(pause).wait(call.ended):
+            socket.create_connection(self._address, timing.CONNECT_LIMIT).close()
+            pause = min(2 * pause, timing.CONNECT_LIMIT)
+        if call.error is not None:
+            raise call.error
+        return call.value
+
+    def _new_client(self) -> Store:
+        import torch.distributed as dist
+
+        assert self._address is not None
         if hasattr(self._shared, "clone"):
             return self._shared.clone()
         # torch 2.7 cannot clone, nor tell a store's prefix, so the ranks agree on a stand-in.
