@@ -117,3 +117,32 @@ def test_nccl_is_found_through_a_pth_file(tmp_path):
     probe = "import nccl_teardown as nt; nt.unique_id()"
     ended = run(python, "-m", "nccl_teardown", "simulate", python, "-c", probe)
     assert ended.returncode == 0, ended.stderr
+
+
+@pytest.mark.parametrize("where", ["host", "device"])
+def test_a_finished_rank_does_not_wait_for_a_receive_that_needs_it(ranks, where):
+    def main(where):
+        rank.init("nccl")
+        if where == "device":  # Otherwise the receive blocks while it connects.
+            dist.send(rank.tensor(), 1) if rank.index == 0 else dist.recv(rank.tensor(), 0)
+        if rank.index == 1:
+            dist.recv(values := rank.tensor(), 0)
+            rank.note(went_on=values.tolist())
+
+    job = ranks(main, runner=[], where=where).wait(40, ranks=[0])
+    assert job[0].code == 0 and "blocked on NCCL" in job[0].err and not job[1].notes, job
+
+
+@pytest.mark.slow
+def test_a_finished_rank_waits_for_a_receive_from_a_rank_that_is_working(ranks):
+    def main():
+        rank.init("nccl")
+        rank.pass_along()
+        if rank.index == 1:
+            time.sleep(15)
+            dist.send(rank.tensor(), 2)
+        if rank.index == 2:
+            dist.recv(values := rank.tensor(), 1)
+            values.tolist()
+
+    assert not any("aborted" in p.err for p in ranks(main, size=3, runner=[]).succeed())

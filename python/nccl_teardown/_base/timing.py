@@ -65,6 +65,7 @@ HEARTBEAT = 1.0  # Between two signs of life.
 WATCH_LEASE = 30.0  # Ranks give signs of life for this long after each such request,
 WATCH_RENEWAL = 10.0  # and a rank that is still waiting repeats it after this.
 SHORTEST_SILENCE = 5.0  # A rank that is silent for less has only missed a few heartbeats.
+STANDSTILL = 5.0  # A thread that stays in one call to NCCL this long may be blocked.
 FIRST_REMINDER = 10.0  # A finished rank says whom it waits for after this,
 REMINDER = 60.0  # and again after each of these.
 CONNECT_LIMIT = 30.0  # For a new connection to the store, whose server may be asking DNS.

@@ -13,6 +13,7 @@ from .context import Context
 from .membership import WORLD, Membership
 
 _ROSTER = f"{WORLD}/waiting"
+ROSTER_COUNT = f"{_ROSTER}/count"
 # So many of the first ranks to arrive say whom they wait for. The others would only repeat it.
 _SPEAKERS = 4
 _LONGEST_LIST = 8
@@ -84,7 +85,7 @@ class FinishedRank:
             if count is not None:
                 member.client.put_once(member.key(name), f"{member.rank} {count}")
         member.client.append(member.key(_ROSTER), f"{member.rank} ")
-        self._speaks = member.count(f"{_ROSTER}/count", 1) <= _SPEAKERS
+        self._speaks = member.count(ROSTER_COUNT, 1) <= _SPEAKERS
 
     def _say_who_is_late(self) -> None:
         member, self._next_log = self._member, self._clock.after(timing.REMINDER)
@@ -98,5 +99,5 @@ class FinishedRank:
         """Only once every rank has voted. **This can block for ever.**"""
         if self._published:
             groups = [name for name, count in self._counts.items() if count is not None]
-            for name in (_ROSTER, f"{_ROSTER}/count", *groups):
+            for name in (_ROSTER, ROSTER_COUNT, *groups):
                 self._member.client.delete(self._member.key(name))

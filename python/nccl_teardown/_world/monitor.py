@@ -11,14 +11,16 @@ from .._base.background_call import BackgroundCall
 from .._base.clock import Deadline, Latch
 from .._base.stop import Cause, StopSignal
 from .._errors import PeerFailedError, describe
-from .._report import log
+from .._report import Reason, log
 from .._torch.seam import Torch
 from .ballot import Ballot
 from .liveness import Liveness
 from .membership import EXPECTED, WORLD, WORLD_VERDICT, Membership
 from .messages import Action
+from .standstill import Standstill
 
 _HEARD = "failure/read"
+_STANDSTILL = Cause(Reason.PEER_MISSING, "every rank that has not finished is blocked on NCCL")
 
 
 class Monitor:
@@ -31,9 +33,14 @@ class Monitor:
     """
 
     def __init__(
-        self, member: Membership, torch: Torch, stop: StopSignal, usable: StopSignal
+        self,
+        member: Membership,
+        torch: Torch,
+        stop: StopSignal,
+        usable: StopSignal,
+        standstill: Standstill,
     ) -> None:
-        self._torch = torch
+        self._torch, self._standstill = torch, standstill
         # A rank that will start no more collectives: it is gone, or has finished too early.
         self.departure = Latch[Cause]()
         self._silent: tuple[Cause, Deadline] | None = None
@@ -104,6 +111,7 @@ class Monitor:
         """**This can block for ever.**"""
         if self._liveness is not None:
             self._liveness.delete()
+            self._standstill.delete_keys()
 
     # These run in background calls.
 
@@ -181,6 +189,8 @@ class Monitor:
         if finished := liveness.find_finished_peer(targets):
             self.departure.set(finished)
             self.end_waits(Action.ABORT, dataclasses.replace(finished, rank=None))
+        elif self._standstill.has_come():
+            self.end_waits(Action.ABORT, _STANDSTILL)
 
     def end_waits(self, action: Action, cause: Cause | None = None) -> None:
         """Forces the world's verdict. **This can block for ever.**"""

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from .._base import timing
 from .._base.background_call import BackgroundCall
 from .._base.clock import Deadline, Latch
+from .._base.interpreter import Place
 from .._base.stop import Cause, StopSignal
 from .._report import Reason
 from .._torch.registries import Group
@@ -23,6 +24,7 @@ from .handover import Handover
 from .membership import EXPECTED, WORLD, Membership
 from .messages import Action
 from .monitor import Monitor
+from .standstill import Standstill
 from .store_client import StoreClient
 
 _ABORTED_EARLIER = Cause(Reason.PEER_ABORTED, "it had aborted this group earlier")
@@ -41,11 +43,14 @@ class Peers:
         usable: StopSignal,
         rank: int,
         size: int,
+        training_place: Callable[[], Place | None] = lambda: None,
+        device: Callable[[], int | None] = lambda: None,
     ) -> None:
         self._clock, self._handover, self._stop = context.clock, handover, stop
         self._client = StoreClient(context.clock, store)
         self._member = Membership(context.clock, context.system, self._client, rank, size)
-        self.monitor = Monitor(self._member, context.torch, stop, usable)
+        standstill = Standstill(self._member, context.torch, training_place, device)
+        self.monitor = Monitor(self._member, context.torch, stop, usable, standstill)
         self._context, self._finished = context, Latch[FinishedRank]()
         # A group's name can come back after it is destroyed, and then needs a new ballot.
         self._rounds: Counter[str] = Counter()

@@ -63,7 +63,15 @@ class World:
         self.peers: Peers | None = None
         if store is not None:
             self.peers = Peers(
-                context, handover, store, self.stop, self.usable, self.rank, self.size
+                context,
+                handover,
+                store,
+                self.stop,
+                self.usable,
+                self.rank,
+                self.size,
+                self._place_if_training,
+                self.device,
             )
         self.departure = self.peers.monitor.departure if self.peers else Latch[Cause]()
         self._group = weakref.ref(group, self._group_died)
@@ -91,6 +99,12 @@ class World:
 
     def uses_nccl(self) -> bool:
         return any(target.uses_nccl for target in self._targets())
+
+    def _place_if_training(self) -> interpreter.Place | None:
+        """None during a teardown, and in a world without NCCL."""
+        if self._running or not self.uses_nccl():
+            return None
+        return self._context.system.place_of(self.training_thread())
 
     def _targets(self) -> list[Target]:
         groups = self._torch.groups() if self.is_of(self._torch.world()) else []
