@@ -192,6 +192,35 @@ def a_save_after_the_destroy_call_when_a_peer_has_failed():
     rank.save("checkpoint")
 
 
+@program(3, 1, ways=["runner", "install"])
+def threads_and_atexit_handlers_of_a_rank_that_has_failed():
+    import atexit
+
+    rank.init("nccl")
+    atexit.register(rank.save, "last")
+    atexit.register(lambda: (rank.save("atexit", dist.get_rank()), rank.meet()))
+    threading.Timer(1, lambda: rank.save("thread", dist.get_world_size())).start()
+    if rank.index == 0:
+        sys.exit(3)
+    raise ValueError("bad batch")
+
+
+@program(0, 0, ways=["runner", "install"])
+def a_gloo_group_that_is_used_after_the_destroy_call():
+    (group,) = rank.init("gloo")  # As a DDP model holds it.
+    dist.destroy_process_group()
+    group.allreduce([values := torch.ones(1)]).wait()
+    rank.save("sum", values.item())
+
+
+@program(0, 1)
+def a_group_that_a_finished_rank_never_makes():
+    rank.init("gloo")
+    if rank.index == 1:
+        time.sleep(0.5)
+        dist.new_group([0, 1])
+
+
 @program(1, 0)
 def uneven_batches_under_ddp():
     rank.init("gloo")

@@ -13,7 +13,7 @@ import torch.distributed as dist
 import nccl_teardown as nt
 from nccl_teardown._base import identity
 from support import rank
-from support.launcher import run
+from support.launcher import NCCL_LOG, run
 
 NESTED = """
 import multiprocessing
@@ -130,7 +130,7 @@ def test_a_finished_rank_does_not_wait_for_a_receive_that_needs_it(ranks, where)
             rank.note(went_on=values.tolist())
 
     job = ranks(main, runner=[], where=where).wait(40, ranks=[0])
-    assert job[0].code == 0 and "blocked on NCCL" in job[0].err and not job[1].notes, job
+    assert job[0].code == 0 and "waiting for a peer" in job[0].err and not job[1].notes, job
 
 
 @pytest.mark.slow
@@ -146,3 +146,33 @@ def test_a_finished_rank_waits_for_a_receive_from_a_rank_that_is_working(ranks):
             values.tolist()
 
     assert not any("aborted" in p.err for p in ranks(main, size=3, runner=[]).succeed())
+
+
+def test_a_finished_rank_keeps_its_connections_for_a_send_that_is_pending(ranks):
+    def main():
+        rank.init("gloo")
+        if rank.index == 0:
+            work = dist.isend(torch.ones(1), 1)
+            dist.destroy_process_group()
+            work.wait()
+        else:
+            time.sleep(2)
+            dist.recv(torch.ones(1), 0)
+
+    if torch.__version__ < "2.16":
+        pytest.skip("this torch does not record Gloo's sends")
+    ranks(main, runner=[]).succeed()
+
+
+def test_an_atexit_handler_may_destroy_the_world_that_the_runner_has_aborted(ranks, nccl_backend):
+    def main(backend):
+        import atexit
+
+        rank.init(backend)
+        atexit.register(lambda: rank.note(initialized=dist.is_initialized()))
+        atexit.register(dist.destroy_process_group)
+        sys.exit(3)
+
+    (process,) = ranks(main, size=1, runner=[], env=NCCL_LOG, backend=nccl_backend).wait()
+    assert (process.code, process.frees, process.notes) == (3, ["Abort"], {"initialized": False})
+    assert "Traceback" not in process.err

@@ -181,3 +181,46 @@ def test_a_peer_that_fails_just_after_a_survived_signal_still_ends_a_blocked_ran
     job = ranks(main)
     terminate(job, "blocked")
     assert job[0].code == 1 and "rank 1 failed: RuntimeError: boom" in job[0].err, job
+
+
+def test_a_handler_that_needs_the_main_thread_is_left_to_it(ranks):
+    def main():
+        def theirs(number, frame):
+            assert frame.f_lineno
+            signal.signal(number, signal.SIG_IGN)
+            rank.note(handled=True)
+
+        with nt.guard(preempt_timeout=2):
+            signal.signal(signal.SIGTERM, theirs)
+            rank.init("gloo")
+            if rank.index == 0:
+                time.sleep(3.5)
+            else:
+                threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGTERM]).start()
+            dist.barrier()
+
+    assert ranks(main).succeed()[1].notes == {"handled": True}
+
+
+def test_a_handler_that_raises_ends_a_rank_that_stays_blocked(ranks):
+    def main():
+        with nt.guard(preempt_timeout=4):
+            signal.signal(signal.SIGTERM, lambda *_: 1 / 0)
+            rank.init("nccl")
+            rank.block() if rank.index == 0 else rank.idle()
+
+    job = ranks(main)
+    assert terminate(job, "blocked") < 6 and job[0].code == 1, job
+    assert "ZeroDivisionError" in job[0].err
+
+
+@pytest.mark.slow
+def test_the_default_limit_does_not_cut_the_save_of_a_program_with_its_own_handler(raw_ranks):
+    def main():
+        from concurrent.futures import ThreadPoolExecutor
+
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        os.kill(os.getpid(), signal.SIGTERM)
+        nt.track(ThreadPoolExecutor().submit(time.sleep, 27))
+
+    assert raw_ranks(main, size=1, runner=[]).succeed()[0].err == ""

@@ -10,7 +10,9 @@ WAYS = {
     "install": {"around": "nt.install()\n{}"},
 }
 # How Gloo and the store say that a peer has gone. Such an error is a symptom, and never the first.
-SYMPTOM = re.compile(r"by peer|Connection (closed|reset)|Broken pipe|Failed to recv|[Ss]ocket")
+SYMPTOM = re.compile(
+    r"by peer|Connection (closed|reset)|Broken pipe|Failed to recv|DistNetworkError|[Ss]ocket"
+)
 
 
 @dataclass(frozen=True)

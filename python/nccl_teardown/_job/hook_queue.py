@@ -93,6 +93,9 @@ class HookQueue:
         running = (work for work in tuple(self._given_up) if not work.ended.is_set)
         return [work.name for work in running if work.is_save or not saves_only]
 
+    def awaits_save(self) -> bool:
+        return any(work.is_save and work.began.is_set for work in tuple(self._queue))
+
     def may_need_peers(self) -> bool:
         return any(not work.always for work in tuple(self._queue))
 

@@ -181,7 +181,12 @@ class Job:
             wake_proxies=options.wake_proxies,
             hooks=Hooks.DONE,
         )
-        end(self.process, dataclasses.replace(request, at_exit=self.owns_process))
+        at_exit = self.owns_process
+        before_atexit = at_exit and not self._left_to_atexit
+        end(
+            self.process,
+            dataclasses.replace(request, at_exit=at_exit, stay_registered=before_atexit),
+        )
 
     def _close(self, error: BaseException | None) -> SystemExit | None:
         process = self.process

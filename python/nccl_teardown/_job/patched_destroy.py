@@ -63,6 +63,7 @@ def tear_down(
         request,
         budget=request.budget.within(within),
         alone=alone and not request.whole_world,
+        keep_gloo_open=True,
         reprieve=brief if error is None else 0,
     )
     lost_to = end_for_caller(process, request).aborted_for_peer

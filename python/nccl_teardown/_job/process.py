@@ -50,7 +50,7 @@ class Process:
         self.context, self.clock, self.torch = context, context.clock, context.torch
         self.hooks = HookQueue(context, self._hook_ended)
         self.exit = ExitStatus(context.system, self.hooks.not_run)
-        self.sigterm = SigtermHandler(context, self.exit, self.device)
+        self.sigterm = SigtermHandler(context, self.exit, self.device, self.hooks.awaits_save)
         self.handover = Handover(context)
         # While a thread has a list here, the patched destroy adds subgroups to it and frees none.
         self.collected_groups = contextvars.ContextVar[list[Any] | None]("groups", default=None)
@@ -184,6 +184,9 @@ class Process:
     def close_job(self, job: OpenJob) -> None:
         with self._lock:
             self.let_go_of_past_world(wait=True)
+            if job.owns_process and self.torch.world() is not None:
+                # Its groups are freed but still registered, and torch must not free them again.
+                self._installed = self._installed or job.options
             self._jobs = tuple(other for other in self._jobs if other is not job)
             self._unpatch_if_idle()
 
@@ -206,6 +209,8 @@ class Process:
         self.apply_patches({_INTEGRATION + name: patch})
 
     def uninstall(self) -> None:
+        if (world := self._last_world) is not None:
+            world.unregister_freed_groups()
         with self._lock:
             self._patches.undo(n for n in self._patches.names() if n.startswith(_INTEGRATION))
             self._installed = None
@@ -291,6 +296,7 @@ class Process:
         self._run_last_hooks()
         world = self._last_world
         if world is not None:
+            world.unregister_freed_groups()
             world.leave_to_torch(destroying=False)
             world.close()
         self.exit.enforce()

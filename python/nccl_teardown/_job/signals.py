@@ -43,17 +43,21 @@ class SigtermHandler:
     """
 
     def __init__(
-        self, context: Context, exit_status: ExitStatus, device: Callable[[], int | None]
+        self,
+        context: Context,
+        exit_status: ExitStatus,
+        device: Callable[[], int | None],
+        awaits_save: Callable[[], bool],
     ) -> None:
         self._context, self._clock, self._hurry = context, context.clock, context.hurry
-        self._exit, self._device = exit_status, device
+        self._exit, self._device, self._awaits_save = exit_status, device, awaits_save
         self._jobs: list[Preemptible] = []
         self._patches = Patches()
         self._set_handler: Function = signal.signal
         self._theirs: Any = signal.SIG_DFL
         self._handled, self._removed = Latch[None](), Latch[None]()
         self._side_call: BackgroundCall[None] | None = None
-        self._called_from_side = False
+        self._called_from_side = self._handed_back = False
         self._signal_mask: set[int | signal.Signals] = set()
         self._holds, self._held = Holds(self._clock), Latch[None]()
         self._paused = Latch[None]()  # Interrupts the watcher when a hold begins.
@@ -258,10 +262,24 @@ class SigtermHandler:
         if fatal:
             log(logging.ERROR, None, f"still running {limit:g} s after SIGTERM")
             self._end_job(end, SIGTERM_EXIT_CODE, overdue=True)
+        elif (error := self._handlers_own_error()) is not None and not self._handled.is_set:
+            self._end_job(end, exit_code(error), overdue=False)
         elif not any(job.defers_exits() for job in self._jobs):  # The program has chosen to go on.
             self._handled, self._side_call = Latch(), None
             _core.forget_sigterm()
             self._hurry.lapse()
+        elif limit == timing.PREEMPT_TIMEOUT and self._awaits_save():
+            # Python would finish this save, and the default only guesses when SIGKILL comes.
+            until = self._clock.after(timing.SAVE_TIMEOUT)
+            release = self.hold(until)
+            until.poll(lambda: not self._awaits_save())
+            release()
+
+    def _handlers_own_error(self) -> BaseException | None:
+        """What it raised on the side thread, unless that was Python's "only in the main thread"."""
+        error = None if self._side_call is None else self._side_call.error
+        wrong_thread = isinstance(error, ValueError | RuntimeError) and "thread" in describe(error)
+        return None if wrong_thread else error
 
     def _bound_exit(self, end: Deadline) -> None:
         self._exit.note(preempted=True)
@@ -280,15 +298,20 @@ class SigtermHandler:
         def handle() -> None:
             signal.pthread_sigmask(signal.SIG_SETMASK, self._signal_mask)
             self._context.torch.try_to_bind(self._device())
-            theirs(signal.SIGTERM, None)
+            theirs(signal.SIGTERM, self._context.system.place_of(threading.main_thread()).frame)
 
         if self._side_call is None:  # Otherwise it has been making a save.
-            self._called_from_side = True
+            self._called_from_side, self._handed_back = True, False
             self._side_call = BackgroundCall(self._clock, "handler", handle)
         call = self._side_call
         deadline.wait(call.ended, paused)
-        if call.error is None:
-            return None
-        if not isinstance(call.error, SystemExit):
-            log(logging.ERROR, None, f"the SIGTERM handler raised {describe(call.error)}")
-        return exit_code(call.error)
+        if isinstance(call.error, SystemExit):
+            return exit_code(call.error)
+        if call.error is not None and not self._handed_back:
+            # The wrong thread may be the cause, so Python gets to call it as it would without us.
+            log(logging.WARNING, None, f"the SIGTERM handler raised {describe(call.error)}")
+            self._handed_back, was_skipped = True, not self._called_from_side
+            self._called_from_side = False
+            if was_skipped:
+                os.kill(os.getpid(), signal.SIGTERM)
+        return None

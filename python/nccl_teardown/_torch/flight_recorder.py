@@ -30,12 +30,15 @@ def pending_work() -> dict[str, str]:
 
 
 def idle_gloo_groups(targets: Sequence[Target]) -> set[str]:
-    """The keys of those that are known to have no Gloo collective pending."""
+    """The keys of those that have no Gloo work on record that is pending.
+
+    A send or a receive counts until it has been waited for. Not every version records them.
+    """
     try:
         dump = json.loads(native()._dump_fr_trace_json(True, True))
     except (AttributeError, TypeError, RuntimeError):  # Not in this version.
         dump = {}
-    pending = (e for e in dump.get("entries", []) if not (e["retired"] or e["is_p2p"]))
+    pending = (e for e in dump.get("entries", []) if not e["retired"])
     busy = {entry["process_group"][0] for entry in pending}
     recording = bool(dump.get("pg_status"))
     return {

@@ -17,13 +17,19 @@ _UNUSED_TAG = 0x7E4D0000
 
 
 def free(
-    backend: Backend, cause: Cause | None, grace_end: Deadline, stop: StopSignal, *, idle: bool
+    backend: Backend,
+    cause: Cause | None,
+    grace_end: Deadline,
+    stop: StopSignal,
+    *,
+    idle: bool,
+    keep_open: bool,
 ) -> Cause | None:
     """Returns why it was aborted, or None if its work finished. Can block for ever.
 
     Gloo's barrier ends only after all earlier work has. Before the verdict a barrier could release
     a peer that waits in one of its own. `idle` says that this rank is known to have no work left,
-    and so nothing to lose.
+    and so nothing to lose. `keep_open` leaves a healthy group's connections to its destructor.
     """
     import torch.distributed as dist
 
@@ -44,6 +50,8 @@ def free(
                 # shows that every peer is past the first, so closing cannot fail theirs.
                 cause, second = None, backend.barrier(dist.BarrierOptions())
                 grace_end.poll(lambda: second.is_completed() or stop.cause)
+                if keep_open and second.is_completed():
+                    return None
 
     _close_connections(backend)
     grace_end.clock.never().poll(backend.barrier(dist.BarrierOptions()).is_completed)

@@ -50,8 +50,9 @@ class BackendFrees:
         hold_back: str = "",
         alone: bool = False,
         idle_gloo: Container[str] = (),
+        keep_gloo_open: bool = False,
     ) -> None:
-        self._alone, self._idle_gloo = alone, idle_gloo
+        self._alone, self._idle_gloo, self._keep_gloo_open = alone, idle_gloo, keep_gloo_open
         self._context, self._library, self._device = context, library, device
         self._grace_end, self._stop, self._hold_back = grace_end, stop, hold_back
         self._flag_deadline = context.clock.after(timing.FLAG_LIMIT)
@@ -81,7 +82,14 @@ class BackendFrees:
             if not abort and (self._alone or target.has_own_store):
                 return None  # No member will join a barrier. As in torch, the destructor drains it.
             idle = target.key in self._idle_gloo
-            return torch.free_gloo(backend, cause, self._grace_end, self._stop, idle=idle)
+            return torch.free_gloo(
+                backend,
+                cause,
+                self._grace_end,
+                self._stop,
+                idle=idle,
+                keep_open=self._keep_gloo_open,
+            )
         if kind is Kind.OTHER:
             torch.try_to_bind(self._device)
             backend.abort() if abort else backend.shutdown()

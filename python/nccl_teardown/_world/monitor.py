@@ -20,7 +20,7 @@ from .messages import Action
 from .standstill import Standstill
 
 _HEARD = "failure/read"
-_STANDSTILL = Cause(Reason.PEER_MISSING, "every rank that has not finished is blocked on NCCL")
+_STANDSTILL = Cause(Reason.PEER_MISSING, "every rank that has not finished is waiting for a peer")
 
 
 class Monitor:

@@ -39,10 +39,14 @@ class Request:
     hooks: Hooks = Hooks.RUN
     # For torch's own call on a subgroup, which no other member has to make.
     alone: bool = False
+    # For torch's own call, after which a Gloo group works for as long as the program holds it.
+    keep_gloo_open: bool = False
     # Seconds for work in flight to finish after an error, which the program may survive.
     reprieve: float = 0.0
     # Whether the process is exiting, so that nothing needs its CUDA graphs any more.
     at_exit: bool = False
+    # For a failed program whose threads and atexit handlers may still ask torch for their rank.
+    stay_registered: bool = False
 
     @classmethod
     def checked(

@@ -1,4 +1,4 @@
-"""Finds out that no rank is working: each one has either finished, or is blocked on NCCL."""
+"""Finds out that no rank is working: each one has either finished, or is blocked on its peers."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ _BLOCKED = f"{WORLD}/blocked"
 class Standstill:
     """The Monitor owns it, for its watching thread. **Every method can block for ever.**
 
-    A send or a receive has no count that a finished rank could publish, so nothing proves that it
-    waits for that rank. This is only a suspicion, and all that it does is let the finished ranks
-    go, as under plain torch they would have gone already.
+    A receive or a `new_group` has no count that a finished rank could publish, so nothing proves
+    that it waits for that rank. This is only a suspicion, and all that it does is let the finished
+    ranks go, as under plain torch they would have gone already.
 
-    `training_place` gives None if this rank has finished, or cannot be blocked on NCCL.
+    `training_place` gives None while this rank is tearing groups down.
     """
 
     def __init__(

@@ -63,6 +63,7 @@ class GroupTeardown:
         self.began = self._clock.now()
         self._report = Report(rank=rank)
         self._step = "start"
+        self._postponed: list[Callable[[], None]] = []
 
     def report(self) -> Report:
         """The report so far. Until the frees have their results, every group is abandoned."""
@@ -122,7 +123,19 @@ class GroupTeardown:
                 if peers and left:
                     self._leave_store(peers, left, results)
             finally:  # A group that stayed registered would be freed again by the next call.
-                self._clear(results, forget)
+                if self._request.stay_registered:
+                    self._postponed.append(functools.partial(self._clear, results, forget))
+                else:
+                    self._clear(results, forget)
+
+    def take_postponed_clearing(self) -> Callable[[], None] | None:
+        """For `stay_registered`. Only one caller gets it, and must run it in a background call."""
+        try:
+            clear = self._postponed.pop()
+        except IndexError:
+            return None
+        self._end = self._clock.after(timing.DROP_LIMIT)
+        return clear
 
     def _start_clock(self, start: float, grace: float) -> None:
         if self.deadline.is_set:
@@ -279,6 +292,7 @@ class GroupTeardown:
             hold_back=hold_back,
             alone=self._request.alone,
             idle_gloo=self._idle_gloo_groups(decision),
+            keep_gloo_open=self._request.keep_gloo_open,
         )
 
     def _idle_gloo_groups(self, decision: Decision) -> set[str]:

@@ -101,10 +101,7 @@ class World:
         return any(target.uses_nccl for target in self._targets())
 
     def _place_if_training(self) -> interpreter.Place | None:
-        """None during a teardown, and in a world without NCCL."""
-        if self._running or not self.uses_nccl():
-            return None
-        return self._context.system.place_of(self.training_thread())
+        return None if self._running else self._context.system.place_of(self.training_thread())
 
     def _targets(self) -> list[Target]:
         groups = self._torch.groups() if self.is_of(self._torch.world()) else []
@@ -136,6 +133,8 @@ class World:
         limit = self.clock.after(
             timing.worst_destroy(request.budget.timeout, request.peer_timeout or 0)
         )
+        if request.whole_world:
+            self.unregister_freed_groups()
         claim, device = Latch[_Claim](), self.device()
         call = BackgroundCall(
             self.clock,
@@ -157,6 +156,13 @@ class World:
         report.earlier_leaks = min(leaks, self._context.leaks.count())
         report.seconds = self.clock.now() - began
         return Ending(report, failure)
+
+    def unregister_freed_groups(self) -> None:
+        """Ends the teardowns that were asked to leave their groups in torch's registries."""
+        for teardown in self._running:
+            if (clear := teardown.take_postponed_clearing()) is not None:
+                call = BackgroundCall(self.clock, "unregister", clear)
+                self.clock.after(timing.DROP_LIMIT + timing.BACKSTOP).wait(call.ended)
 
     def _wait_for(self, teardown: GroupTeardown, limit: Deadline) -> Report:
         limit.wait(teardown.finished, teardown.deadline)
