@@ -3,9 +3,11 @@
 import os
 import signal
 import sys
+import threading
 import time
 
 import pytest
+import torch.distributed as dist
 import torch
 
 import nccl_teardown as nt
