@@ -310,8 +310,9 @@ def a_world_that_is_split_and_shrunk():
         dist.all_reduce(rank.tensor(), group=half)
         dist.destroy_process_group(half)
     rank.meet()
-    if rank.index > 0 and hasattr(dist, "shrink_group"):
-        dist.shrink_group([0])
+    if rank.index < 2 and hasattr(dist, "shrink_group"):
+        time.sleep(1.5)  # Plain torch can hang if the excluded rank leaves during the shrink.
+        dist.shrink_group([2])
         dist.all_reduce(values := torch.ones(1, device="cuda"))
         rank.save("sum", values.item())
     dist.destroy_process_group()

@@ -7,8 +7,8 @@ import threading
 import time
 
 import pytest
-import torch.distributed as dist
 import torch
+import torch.distributed as dist
 
 import nccl_teardown as nt
 from support import rank
