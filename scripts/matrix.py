@@ -11,9 +11,11 @@ _TORCH_TESTS = (
     "tests/groups",
     "tests/simulator",
     "tests/job/test_guard.py",
+    "tests/job/test_harmless.py",
     "tests/job/test_public_failures.py",
     "tests/job/test_runner.py",
     "tests/job/test_saves.py",
+    "tests/job/test_saving.py",
     "tests/job/test_sigterm.py",
 )
 _NCCL_TESTS = ("tests/communicators/test_teardown.py", "tests/communicators/test_wake_proxies.py")

@@ -37,8 +37,9 @@ class Job:
     """Belongs to the thread that opened it. Side threads call only to end it.
 
     The block can end, a peer can fail and SIGTERM can come, all at once. One compare-and-set
-    decides which of them ends the job. `owns_process` marks the runner's job. `on_end` gets the
-    final report and the error, also when the process is ended from the side.
+    decides which of them ends the job. `owns_process` marks the runner's job, and `until_exit` any
+    other whose end begins the exit. `on_end` gets the final report and the error, also when the
+    process is ended from the side.
     """
 
     def __init__(
@@ -47,11 +48,12 @@ class Job:
         options: Options,
         *,
         owns_process: bool = False,
+        until_exit: bool = False,
         show: Callable[[int | None, BaseException], object] = log_traceback,
         on_end: Callable[[Report, BaseException | None], None] = lambda report, error: None,
     ) -> None:
         self.process, self.options, self.owns_process = process, options, owns_process
-        self._show, self._on_end = show, on_end
+        self._show, self._on_end, self._until_exit = show, on_end, until_exit or owns_process
         self._record = JobReport(process)
         self.report = self._record.report  # Complete once the job has ended.
         self._ender = Latch[_Ender]()
@@ -181,12 +183,11 @@ class Job:
             wake_proxies=options.wake_proxies,
             hooks=Hooks.DONE,
         )
-        at_exit = self.owns_process
-        before_atexit = at_exit and not self._left_to_atexit
-        end(
-            self.process,
-            dataclasses.replace(request, at_exit=at_exit, stay_registered=before_atexit),
+        before_atexit = self._until_exit and not self._left_to_atexit
+        request = dataclasses.replace(
+            request, at_exit=self.owns_process, stay_registered=before_atexit
         )
+        end(self.process, request)
 
     def _close(self, error: BaseException | None) -> SystemExit | None:
         process = self.process

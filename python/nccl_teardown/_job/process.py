@@ -184,8 +184,8 @@ class Process:
     def close_job(self, job: OpenJob) -> None:
         with self._lock:
             self.let_go_of_past_world(wait=True)
-            if job.owns_process and self.torch.world() is not None:
-                # Its groups are freed but still registered, and torch must not free them again.
+            if self._last_world is not None and self._last_world.has_freed_groups_registered():
+                # The patches must stay, or torch's own destroy would free these again.
                 self._installed = self._installed or job.options
             self._jobs = tuple(other for other in self._jobs if other is not job)
             self._unpatch_if_idle()

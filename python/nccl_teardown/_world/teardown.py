@@ -52,7 +52,7 @@ class GroupTeardown:
         self._context, self._clock, self._torch = context, context.clock, context.torch
         self._request, self._targets, self._rank, self._device = request, targets, rank, device
         self._peers, self._running_hooks = peers, running_hooks
-        self.whole_world = request.whole_world
+        self.whole_world, self.stays_registered = request.whole_world, request.stay_registered
         # By the id of each group, so that this holds no reference once the groups are dropped.
         self.modes = {id(target.group): (target.name, target.mode) for target in targets}
         self.stop = stop.child()
@@ -123,7 +123,7 @@ class GroupTeardown:
                 if peers and left:
                     self._leave_store(peers, left, results)
             finally:  # A group that stayed registered would be freed again by the next call.
-                if self._request.stay_registered:
+                if self.stays_registered:
                     self._postponed.append(functools.partial(self._clear, results, forget))
                 else:
                     self._clear(results, forget)

@@ -157,6 +157,9 @@ class World:
         report.seconds = self.clock.now() - began
         return Ending(report, failure)
 
+    def has_freed_groups_registered(self) -> bool:
+        return any(teardown.stays_registered for teardown in self._running)
+
     def unregister_freed_groups(self) -> None:
         """Ends the teardowns that were asked to leave their groups in torch's registries."""
         for teardown in self._running:

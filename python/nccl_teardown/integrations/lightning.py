@@ -95,7 +95,7 @@ class _TrainerJob(Job):
     """Fails if the last fit, validate, test or predict did, even if the program caught that."""
 
     def __init__(self, process: Process, options: Options) -> None:
-        super().__init__(process, options, show=lambda rank, error: None)
+        super().__init__(process, options, until_exit=True, show=lambda rank, error: None)
         self._last_error: BaseException | None = None
 
     def note_run(self, error: BaseException | None) -> None:
