@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 import nccl_teardown as nt
 from support import rank
+from support.launcher import RECORDER
 
 
 def test_success_is_quiet_and_guards_nest_and_repeat(ranks):
@@ -288,5 +289,5 @@ def test_a_dead_rank_ends_the_peer_that_is_blocked_on_it_and_not_one_that_has_fi
         if rank.index == 2:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    job = ranks(main, size=3, runner=[]).wait()
+    job = ranks(main, size=3, runner=[], env=RECORDER).wait()
     assert job.codes == [0, 1, -9] and all("process is gone" in p.err for p in job[:2]), job

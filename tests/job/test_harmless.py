@@ -13,7 +13,7 @@ import torch.distributed as dist
 import nccl_teardown as nt
 from nccl_teardown._base import identity
 from support import rank
-from support.launcher import NCCL_LOG, run
+from support.launcher import NCCL_LOG, RECORDER, run
 
 NESTED = """
 import multiprocessing
@@ -129,7 +129,7 @@ def test_a_finished_rank_does_not_wait_for_a_receive_that_needs_it(ranks, where)
             dist.recv(values := rank.tensor(), 0)
             rank.note(went_on=values.tolist())
 
-    job = ranks(main, runner=[], where=where).wait(40, ranks=[0])
+    job = ranks(main, runner=[], env=RECORDER, where=where).wait(40, ranks=[0])
     assert job[0].code == 0 and "waiting for a peer" in job[0].err and not job[1].notes, job
 
 

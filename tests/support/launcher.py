@@ -31,6 +31,8 @@ NCCL_LOG = {
     "NCCL_DEBUG_SUBSYS": "INIT,DESTROY",
     "NCCL_DEBUG_FILE": "{rank}.nccl",
 }
+# torch 2.7 has its flight recorder off by default.
+RECORDER = {"TORCH_NCCL_TRACE_BUFFER_SIZE": "2000"}
 SEPARATE_HOSTS = {simulate.RANKS_PER_HOST: "1"}
 # Between hosts, a rank's abort or death is a network error for its peer. torch's watchdog would
 # then end that process, or hold its teardown for up to a minute.

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from .._base import timing
-from .._base.background_call import BackgroundCall
 from .._base.clock import Latch
 from .._errors import PeerFailedError
+from .._world.device_probe import DeviceProbe
 from .._world.world import World
 from .process import Process
 
@@ -31,6 +31,7 @@ class PeerWatch:
     ) -> None:
         self._process, self._world, self._clock = process, world, process.clock
         self._patience, self._ended, self._in_charge = patience, ended, in_charge
+        self._probe = DeviceProbe(process.clock, process.torch)
 
     def wait(self) -> PeerFailedError | None:
         """Returns the failure if the process must now be ended from the side."""
@@ -84,5 +85,4 @@ class PeerWatch:
             return False
         if process.torch.is_communicating(place.module):
             return stays(timing.STUCK_DEVICE - timing.STILL_THREAD, self._ended)
-        idle = BackgroundCall(self._clock, "drain", process.torch.synchronize)
-        return stays(timing.STUCK_DEVICE - timing.STILL_THREAD, idle.ended)
+        return stays(timing.STUCK_DEVICE - timing.STILL_THREAD, self._probe.idle())

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from .._base import timing
-from .._base.background_call import BackgroundCall
 from .._base.interpreter import Place
 from .._torch.seam import Torch
+from .device_probe import DeviceProbe
 from .finished import ROSTER_COUNT
 from .membership import WORLD, Membership
 
@@ -33,6 +33,7 @@ class Standstill:
     ) -> None:
         self._member, self._clock, self._torch = member, member.clock, torch
         self._training_place, self._device = training_place, device
+        self._probe = DeviceProbe(member.clock, torch)
         self._last: object = None
         self._next_look = self._clock.never()
         self._counted = self._has_key = False
@@ -62,8 +63,7 @@ class Standstill:
         if not self._torch.pending_work():
             return False
         # The classic backend's records of batched sends never complete, so the device decides.
-        idle = BackgroundCall(self._clock, "drain", self._torch.synchronize)
-        return not self._clock.after(timing.STUCK_DEVICE).wait(idle.ended)
+        return not self._clock.after(timing.STUCK_DEVICE).wait(self._probe.idle())
 
     def withdraw(self) -> None:
         if self._counted:
