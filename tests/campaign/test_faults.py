@@ -123,7 +123,8 @@ def check_report(process, report, plan):
     # After a verdict to destroy, a fault can still abort the Gloo half of a group.
     aborts = [result.reason for result in report.results if result.outcome == "aborted"]
     if "gloo" in plan["backend"] and plan["phase"] in PHASES[4:] and "store" not in plan["fault"]:
-        aborts = [r for r in aborts if r not in ("interrupted", "peer_aborted", "grace_expired")]
+        gloo_alone = ("interrupted", "error", "peer_aborted", "grace_expired")
+        aborts = [reason for reason in aborts if reason not in gloo_alone]
     assert len(aborts) <= frees.count("Abort")
     assert plan["stuck"] is None or frees.count("Destroy") < 2, "stuck work was destroyed"
     if any(result.reason == "deadline" for result in report.results):

@@ -176,3 +176,12 @@ def test_an_atexit_handler_may_destroy_the_world_that_the_runner_has_aborted(ran
     (process,) = ranks(main, size=1, runner=[], env=NCCL_LOG, backend=nccl_backend).wait()
     assert (process.code, process.frees, process.notes) == (3, ["Abort"], {"initialized": False})
     assert "Traceback" not in process.err
+
+
+@pytest.mark.parametrize("backend", ["gloo", "cpu:gloo,cuda:nccl"])
+def test_closing_gloo_for_a_late_rank_leaves_the_teardown_clean(ranks, backend):
+    def main(backend):
+        rank.init(backend, 1)
+        time.sleep(2 * rank.index)
+
+    assert not any(p.messages for p in ranks(main, runner=[], backend=backend).succeed())

@@ -11,7 +11,7 @@ import random
 import sys
 import unittest
 
-os.environ.update(BACKEND="gloo", WORLD_SIZE="3", TEMP_DIR=os.getcwd(), GLOO_SOCKET_IFNAME="lo")
+os.environ.update(BACKEND="gloo", WORLD_SIZE="8", TEMP_DIR=os.getcwd(), GLOO_SOCKET_IFNAME="lo")
 os.environ.update(DISTRIBUTED_TESTS_DEFAULT_TIMEOUT="60", CI="")
 for folder in ("barrier", "test_dir"):
     os.makedirs(folder, exist_ok=True)
@@ -49,9 +49,12 @@ if __name__ == "__main__":
     for name in names[part::parts]:
         if len(results) * parts >= count:
             break
-        if (plain := outcome(name)) != "skipped":
-            nt.install()
-            results[name] = [plain, outcome(name)]
-            nt.uninstall()
+        for size in ("3", "8"):  # torch skips its tests of subgroups in a smaller world than 8.
+            os.environ["WORLD_SIZE"] = size
+            if (plain := outcome(name)) != "skipped":
+                nt.install()
+                results[name] = [plain, outcome(name)]
+                nt.uninstall()
+                break
     with open("results.json", "w") as file:
         json.dump(results, file)

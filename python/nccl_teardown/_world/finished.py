@@ -49,6 +49,7 @@ class FinishedRank:
         self._clock, self._torch, self._member = context.clock, context.torch, member
         self._counts = {finished_key(t): self._torch.collectives_started(t) for t in targets}
         self._open = [t for t in targets if any(kind is Kind.GLOO for kind, _ in t.backends)]
+        self.closed_gloo: set[str] = set()  # The keys of groups that were idle, and so were closed.
         self._began = self._clock.after(0)
         self._next_log = self._began.shifted(timing.FIRST_REMINDER)
         self._published = self._speaks = False
@@ -77,6 +78,7 @@ class FinishedRank:
         idle = self._torch.idle_gloo_groups(targets)
         for target in [target for target in targets if target.key in idle]:
             targets.remove(target)
+            self.closed_gloo.add(target.key)
             self._torch.close_gloo(target.group)
 
     def _publish(self) -> None:

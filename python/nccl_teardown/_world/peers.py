@@ -136,6 +136,10 @@ class Peers:
                 self._finished.set(finished)
                 agreement.adopt(finished.stop())
 
+    def closed_gloo(self) -> set[str]:
+        """The keys of the idle groups whose connections this rank closed while it waited."""
+        return set() if (finished := self._finished.value) is None else set(finished.closed_gloo)
+
     def leave_world(self, agreement: Agreement, deadline: Deadline) -> Latch[float]:
         """Starts this rank's last requests. The latch says when they are done."""
         linger = deadline.within(timing.HOST_LINGER)

@@ -308,7 +308,7 @@ class GroupTeardown:
             self._clock, "read-records", lambda: self._torch.idle_gloo_groups(drained)
         )
         self._end.within(timing.DRAIN_LOOK).wait(look.ended)
-        return look.value or set()
+        return (look.value or set()) | (self._peers.closed_gloo() if self._peers else set())
 
     def _hurry(self, frees: BackendFrees, library: _core.Library | None) -> None:
         """Waits for the frees, and removes what it can of what holds them up."""
