@@ -212,6 +212,11 @@ def test_members_agree_nothing_is_freed_twice_and_every_wait_ends(pytestconfig, 
     print(dict(tally))
 
 
+def test_a_subgroups_member_that_loses_the_store_after_its_vote_says_so():
+    plan, _ = run(8911)  # A third rank fails, and the store dies while the pair has its verdict.
+    assert plan["pairs_first"] and {f["kind"] for f in plan["faults"]} == {"SIGINT", "store-dies"}
+
+
 def follow_own_proposal(ballot, proposal, decide=Ballot.decide):
     decide(ballot, proposal)
     return proposal

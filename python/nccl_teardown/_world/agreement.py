@@ -256,7 +256,11 @@ class Agreement:
         if self._clock.after(slack).wait(self.verdicts, forced.ended) and self.verdicts.value:
             return self.verdicts.value
         # The peers may have agreed on something else, and only a lost store excuses that.
-        unsure = cause is _MISSING or (self._voted and cause.reason is Reason.INTERRUPTED)
+        # A failure of the job settles the world's ballot, but not a subgroup's.
+        settles = cause.reason is Reason.STORE_LOST or (
+            self._whole_world and cause.reason is not Reason.INTERRUPTED
+        )
+        unsure = cause is _MISSING or (self._voted and not settles)
         if unsure and proposal.action is Action.ABORT:
             proposal = self._abort(_SILENT)
         return dict.fromkeys(self._ballot_of, proposal)
