@@ -34,7 +34,7 @@ _NCCL = {
 def _torch(python: str, requirement: str) -> Check:
     def check(environment: Environment) -> None:
         environment.install(ROOT, *TEST_TOOLS, requirement)
-        environment.pytest(*_TORCH_TESTS)
+        environment.pytest("-m", "not gpu and not heavy", *_TORCH_TESTS)
 
     return python, check
 

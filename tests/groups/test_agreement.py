@@ -160,6 +160,7 @@ def test_the_next_init_does_not_open_a_store_file_that_a_peer_is_about_to_delete
     ranks(main).succeed(100)
 
 
+@pytest.mark.slow
 def test_twenty_cycles_leak_no_threads_descriptors_or_memory(ranks, nccl_backend):
     def main(backend):
         import ctypes
@@ -193,6 +194,7 @@ def test_twenty_cycles_leak_no_threads_descriptors_or_memory(ranks, nccl_backend
         assert later_megabytes < megabytes + 20
 
 
+@pytest.mark.slow
 def test_torchruns_agent_store(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(

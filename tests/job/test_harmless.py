@@ -120,6 +120,7 @@ def test_nccl_is_found_through_a_pth_file(tmp_path):
 
 
 @pytest.mark.parametrize("where", ["host", "device"])
+@pytest.mark.slow
 def test_a_finished_rank_does_not_wait_for_a_receive_that_needs_it(ranks, where):
     def main(where):
         rank.init("nccl")

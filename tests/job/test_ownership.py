@@ -312,6 +312,7 @@ def test_a_teardown_that_only_atexit_starts_is_protected_at_exit(ranks):
     assert "abandoned" in ranks(main, size=1).succeed()[0].err
 
 
+@pytest.mark.slow
 def test_a_slow_destructor_after_a_clean_teardown_is_not_cut_off(ranks):
     def main():
         from nccl_teardown._base import timing
@@ -352,6 +353,7 @@ def test_finished_torch_futures_are_let_go_and_failed_ones_are_reported(ranks):
     ranks(main, size=1).succeed()
 
 
+@pytest.mark.slow
 def test_on_a_real_store_the_monitor_blocks_reconnects_and_leaves_no_keys(ranks):
     def main():
         import socket

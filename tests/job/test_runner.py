@@ -190,6 +190,7 @@ def test_forked_data_loader_workers_tear_down_nothing(ranks):
         assert json.loads((process.folder / f"rank-{process.index}.json").read_text())["clean"]
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_failed_job(tmp_path):
     (tmp_path / "train.py").write_text(
         "import os, time\nfrom support import rank\n"
@@ -233,6 +234,7 @@ if __name__ == "__main__":
 @pytest.mark.parametrize(
     ("method", "ending"), [("spawn", "pass"), ("spawn", "fail"), ("fork", "fail")]
 )
+@pytest.mark.slow
 def test_ranks_that_the_script_spawns_are_guarded(tmp_path, method, ending):
     (tmp_path / "train.py").write_text(SPAWN)
     result = run(

@@ -25,6 +25,7 @@ def test_a_target_is_met_only_by_a_teardown_that_worked(ours, theirs, met):
     assert any(map(latency.failed, rows)) != met
 
 
+@pytest.mark.slow
 def test_the_benchmark_measures_cuts_off_a_hang_and_reports(tmp_path):
     grid = ["--stacks", "blocking", "--scenarios", "stuck", "--counts", "2", "--repeats", "1"]
     rivals = ["--contenders", "ours", "raw in turn", "--suites", "latency", "scale"]
