@@ -122,7 +122,7 @@ class GroupTeardown:
             try:
                 if peers and left:
                     self._leave_store(peers, left, results)
-            finally:  # A group that stayed registered would be freed again by the next call.
+            finally:  # Even after an error, or the groups would stay registered for good.
                 if self.stays_registered:
                     self._postponed.append(functools.partial(self._clear, results, forget))
                 else:
