@@ -9,6 +9,8 @@
 #include "own_sockets.h"
 #include "proxy_waker.h"
 #include "python_thread.h"
+#include "torch_backend.h"
+#include "watchdog.h"
 
 namespace py = pybind11;
 using namespace teardown;
@@ -100,12 +102,38 @@ void bindCommunicator(py::module_& module) {
       .def("disown", &Communicator::disown);
 }
 
+void bindTorch(py::module_& module) {
+  py::class_<TorchBackend>(module, "TorchBackend")
+      .def_static("of",
+                  [](const std::string& library, const py::handle& backend) {
+                    // In every pybind11, the word after Python's header points to the C++ object,
+                    // or else to an array, which the check of the virtual table then refuses.
+                    void* object = *reinterpret_cast<void**>(backend.ptr() + 1);
+                    return TorchBackend::of(library, object);
+                  })
+      .def("was_aborted", [](const TorchBackend& backend) {
+        return withoutGil([&] { return backend.wasAborted(); });
+      });
+  module.def("flight_records", [](const std::string& library, bool onlyActive) {
+    return withoutGil([&] { return flightRecords(library, onlyActive); });
+  });
+  module.def("watch_backend", [](uintptr_t id, const TorchBackend& backend,
+                                 const std::string& thread, double patience) {
+    withoutGil([&] { return watchBackend(id, backend, thread, patience), true; });
+  });
+  module.def("unwatch_backend",
+             [](uintptr_t id) { withoutGil([&] { return unwatchBackend(id), true; }); });
+  module.def("feed_watchdog", &feedWatchdog);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_core, module) {
   bindLibrary(module);
   bindCommunicator(module);
+  bindTorch(module);
   module.def("simulated", &simulated);
+  module.def("is_sticky_error", &isStickyError);
   module.def("listening_ports", [] { return withoutGil(listeningPorts); });
   module.def("spawn", [](const std::string& name, const py::object& callable) {
     spawnPythonThread(name, callable.ptr());
@@ -115,8 +143,8 @@ PYBIND11_MODULE(_core, module) {
   module.def("arm_exit_timer", &armExitTimer);
   module.def("postpone_exit_timer", &postponeExitTimer);
   module.def("fail_exit", &failExit);
-  module.def("watch_sigterm", &watchSigterm);
-  module.def("sigterm_age", &sigtermAge);
-  module.def("acknowledge_sigterm", &acknowledgeSigterm);
-  module.def("forget_sigterm", &forgetSigterm);
+  module.def("watch_signal", &watchSignal);
+  module.def("signal_age", &signalAge);
+  module.def("acknowledge_signal", &acknowledgeSignal);
+  module.def("forget_signal", &forgetSignal);
 }

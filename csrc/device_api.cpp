@@ -1,9 +1,20 @@
 #include "device_api.h"
 
+#include <cstddef>
+#include <initializer_list>
+
 #include "symbol.h"
 
 namespace teardown {
 namespace {
+
+using MemoryInfo = int (*)(size_t*, size_t*);
+
+// Asking for the free memory needs the context, waits for no work, and is legal during a capture.
+bool failsForGood(MemoryInfo memoryInfo) {
+  size_t free = 0, total = 0;
+  return isStickyError(memoryInfo(&free, &total));
+}
 
 class Cuda final : public DeviceApi {
  public:
@@ -30,6 +41,7 @@ class Cuda final : public DeviceApi {
   }
   void unbind(int device) const override { release_(device); }
   bool synchronize() const override { return synchronize_() == 0; }
+  bool isDead() const override { return failsForGood(memoryInfo_); }
 
  private:
   void* library_;
@@ -40,6 +52,7 @@ class Cuda final : public DeviceApi {
   int (*release_)(int) = Symbol(library_, "cuDevicePrimaryCtxRelease_v2");
   int (*setCurrent_)(void*) = Symbol(library_, "cuCtxSetCurrent");
   int (*synchronize_)() = Symbol(library_, "cuCtxSynchronize");
+  MemoryInfo memoryInfo_ = Symbol(library_, "cuMemGetInfo_v2");
 };
 
 class Hip final : public DeviceApi {
@@ -58,6 +71,7 @@ class Hip final : public DeviceApi {
   bool bind(int device) const override { return setDevice_(device) == 0; }
   void unbind(int) const override {}
   bool synchronize() const override { return synchronize_() == 0; }
+  bool isDead() const override { return failsForGood(memoryInfo_); }
 
  private:
   void* library_;
@@ -65,9 +79,19 @@ class Hip final : public DeviceApi {
   int (*getDevice_)(int*) = Symbol(library_, "hipGetDevice");
   int (*setDevice_)(int) = Symbol(library_, "hipSetDevice");
   int (*synchronize_)() = Symbol(library_, "hipDeviceSynchronize");
+  MemoryInfo memoryInfo_ = Symbol(library_, "hipMemGetInfo");
 };
 
 }  // namespace
+
+bool isStickyError(int code) {
+  // ECC, NVLink and contained errors; then an illegal address, a launch that timed out, a destroyed
+  // context and an assertion; then the other faults of a kernel; then "unknown".
+  for (int sticky : {214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 999}) {
+    if (code == sticky) return true;
+  }
+  return false;
+}
 
 const DeviceApi* cudaApi(void* library) { return new Cuda(library); }
 const DeviceApi* hipApi(void* library) { return new Hip(library); }

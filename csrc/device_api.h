@@ -18,7 +18,12 @@ class DeviceApi {
   virtual void unbind(int device) const = 0;
   // Waits, without a limit, for all work on the calling thread's device.
   virtual bool synchronize() const = 0;
+  // Whether the calling thread's device has an error that lasts until the process ends.
+  virtual bool isDead() const = 0;
 };
+
+// Whether a CUDA or HIP error code is one that kills the context, such as an illegal address.
+bool isStickyError(int code);
 
 // Both throw std::runtime_error, naming the symbol that `library` lacks.
 const DeviceApi* cudaApi(void* library);

@@ -26,15 +26,21 @@ std::atomic<Deadline> deadline{kNever};
 std::atomic<int> timerCode{0};
 std::atomic<int> failureCode{0};
 std::atomic<int> exitStatus{-1};
-std::atomic<Deadline> sigtermAt{kNever};
-std::atomic<double> sigtermLimit{0};
-std::atomic<bool> sigtermKills{false};
-std::atomic<pid_t> sigtermOwner{0};
-std::atomic<bool> sigtermAcknowledged{false};
-std::atomic<void (*)(int)> sigtermHandler{nullptr};
+std::atomic<pid_t> signalOwner{0};
+
+struct Signal {
+  std::atomic<Deadline> cameAt{kNever};
+  std::atomic<double> limit{0};
+  std::atomic<bool> killsChildren{false};
+  std::atomic<bool> acknowledged{false};
+  std::atomic<void (*)(int)> handler{nullptr};
+};
+Signal signals[NSIG];
+
+}  // namespace
 
 // Flushing takes locks and can block on a full pipe, so it gets a thread and a limit.
-[[noreturn]] void end(int code, const char* why) {
+void endProcess(int code, const char* why) {
   if (code == 0) code = failureCode;
   try {
     std::thread([=] {
@@ -49,14 +55,19 @@ std::atomic<void (*)(int)> sigtermHandler{nullptr};
   _exit(code);
 }
 
+namespace {
+
 void watch() {
   pthread_setname_np(pthread_self(), "nccl-exit-timer");
   for (;; std::this_thread::sleep_for(kTick)) {
     if (Clock::now() >= deadline.load()) {
-      end(exitStatus >= 0 ? exitStatus : timerCode, "the process is stuck on its way out");
+      endProcess(exitStatus >= 0 ? exitStatus : timerCode, "the process is stuck on its way out");
     }
-    if (!sigtermAcknowledged && sigtermAge() >= sigtermLimit) {
-      end(128 + SIGTERM, "Python did not get to handle SIGTERM in time");
+    for (int number = 1; number < NSIG; ++number) {
+      if (!signals[number].acknowledged && signalAge(number) >= signals[number].limit) {
+        endProcess(128 + number, number == SIGHUP ? "Python did not get to handle SIGHUP in time"
+                                                  : "Python did not get to handle SIGTERM in time");
+      }
     }
   }
 }
@@ -66,7 +77,7 @@ void start() {
     running = false;
     deadline = kNever;
     failureCode = 0;
-    forgetSigterm();
+    for (int number = 1; number < NSIG; ++number) forgetSignal(number);
   });
   SignalsBlocked blocked;
   if (!running.exchange(true)) std::thread(watch).detach();
@@ -78,21 +89,22 @@ void learnExitStatus() {
   on_exit(
       [](int status, void*) {
         exitStatus = status & 0xff;
-        if (exitStatus == 0 && failureCode != 0) end(failureCode, nullptr);
+        if (exitStatus == 0 && failureCode != 0) endProcess(failureCode, nullptr);
       },
       nullptr);
 }
 
-void noteSigterm(int signal) {
+void noteSignal(int number) {
+  Signal& watched = signals[number];
   // Python forgets a signal that reaches the child of a fork before its fork hooks have run.
-  if (sigtermKills && getpid() != sigtermOwner) {
-    std::signal(signal, SIG_DFL);
-    raise(signal);
+  if (watched.killsChildren && getpid() != signalOwner) {
+    std::signal(number, SIG_DFL);
+    raise(number);
     return;
   }
   Deadline never = kNever;
-  sigtermAt.compare_exchange_strong(never, Clock::now());
-  sigtermHandler.load()(signal);
+  watched.cameAt.compare_exchange_strong(never, Clock::now());
+  watched.handler.load()(number);
 }
 
 }  // namespace
@@ -114,31 +126,31 @@ void failExit(int code) {
   failureCode = code;
 }
 
-void watchSigterm(double seconds, bool killsChildren) {
+void watchSignal(int number, double seconds, bool killsChildren) {
   struct sigaction action{};
-  sigaction(SIGTERM, nullptr, &action);
-  sigtermLimit = seconds;
-  sigtermKills = killsChildren;
-  sigtermOwner = getpid();
+  sigaction(number, nullptr, &action);
+  signals[number].limit = seconds;
+  signals[number].killsChildren = killsChildren;
+  signalOwner = getpid();
   auto handler = action.sa_handler;
   if (action.sa_flags & SA_SIGINFO) return;
-  if (handler == SIG_DFL || handler == SIG_IGN || handler == noteSigterm) return;
+  if (handler == SIG_DFL || handler == SIG_IGN || handler == noteSignal) return;
   start();
-  sigtermHandler = handler;
-  action.sa_handler = noteSigterm;
-  sigaction(SIGTERM, &action, nullptr);
+  signals[number].handler = handler;
+  action.sa_handler = noteSignal;
+  sigaction(number, &action, nullptr);
 }
 
-double sigtermAge() {
-  Deadline at = sigtermAt;
+double signalAge(int number) {
+  Deadline at = signals[number].cameAt;
   return at == kNever ? -1 : secondsBetween(at, Clock::now());
 }
 
-void acknowledgeSigterm() { sigtermAcknowledged = true; }
+void acknowledgeSignal(int number) { signals[number].acknowledged = true; }
 
-void forgetSigterm() {
-  sigtermAt = kNever;
-  sigtermAcknowledged = false;
+void forgetSignal(int number) {
+  signals[number].cameAt = kNever;
+  signals[number].acknowledged = false;
 }
 
 }  // namespace teardown

@@ -14,13 +14,16 @@ void postponeExitTimer(double seconds);
 // From now on a process that would exit with 0 exits with `code`.
 void failExit(int code);
 
-// Wraps the SIGTERM handler that is installed now, which still runs. Unless acknowledgeSigterm()
-// comes first, the process ends `seconds` after the signal. Installing a handler undoes this.
-// With `killsChildren`, the child of a fork dies of the signal instead.
-void watchSigterm(double seconds, bool killsChildren);
+// Ends the process now, after a brief try at printing `why`, if that is not null, and flushing.
+[[noreturn]] void endProcess(int code, const char* why);
+
+// Wraps the handler of the signal `number` that is installed now, which still runs. Unless
+// acknowledgeSignal() comes first, the process ends `seconds` after the signal. Installing a
+// handler undoes this. With `killsChildren`, the child of a fork dies of the signal instead.
+void watchSignal(int number, double seconds, bool killsChildren);
 // Seconds since the signal, or a negative number if none came.
-double sigtermAge();
-void acknowledgeSigterm();
-void forgetSigterm();
+double signalAge(int number);
+void acknowledgeSignal(int number);
+void forgetSignal(int number);
 
 }  // namespace teardown

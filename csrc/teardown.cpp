@@ -214,7 +214,7 @@ void Worker::awaitForeignCall() {
 void Worker::destroy() {
   Handle handle = claim("ncclCommDestroy");
   int result = api_.commDestroy(handle);
-  if (!isError(result)) return comm_->finish(Outcome::destroyed, Reason::requested);
+  if (!isError(result)) return finishFree(Outcome::destroyed, Reason::requested);
   observe(result);
   if (!api_.destroyWasRefused(result)) return comm_->finish(Outcome::failed, Reason::callFailed);
 
@@ -232,8 +232,16 @@ void Worker::abort(Reason reason) {
 }
 
 void Worker::finishAbort(int result, Reason reason) {
-  if (!isError(result)) return comm_->finish(Outcome::aborted, reason);
+  if (!isError(result)) return finishFree(Outcome::aborted, reason);
   observe(result);
+  comm_->finish(Outcome::failed, Reason::callFailed);
+}
+
+// NCCL only logs the frees that fail on a dead context, and returns success.
+void Worker::finishFree(Outcome outcome, Reason reason) {
+  if (!api_.device->isDead()) return comm_->finish(outcome, reason);
+  enter("the CUDA context");
+  observe(kCudaError);
   comm_->finish(Outcome::failed, Reason::callFailed);
 }
 

@@ -38,6 +38,7 @@ class Worker {
   void destroy();
   void abort(Reason reason);
   void finishAbort(int result, Reason reason);
+  void finishFree(Outcome outcome, Reason reason);
   Handle claim(const char* call);
 
   Escalation escalation() const;

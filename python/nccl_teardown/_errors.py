@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import enum
+import traceback
 
 MAX_TEXT = 500
+MAX_TRACEBACK = 12000  # In ASCII, so that it fits a message in the store with room to spare.
+DEAD_CONTEXT = "the CUDA context is dead, so its memory stays until the process ends"
 
 
 class NcclResult(enum.IntEnum):
@@ -73,6 +76,23 @@ def describe(error: BaseException) -> str:
         text = "<unprintable>"
     name = type(error).__name__
     return one_line(f"{name}: {text}" if text else name)
+
+
+def many_lines(text: str) -> str:
+    """`one_line` for each line, in ASCII. If there are too many, the last ones are kept."""
+    lines = map(one_line, text[-2 * MAX_TRACEBACK :].split("\n"))
+    escaped = "\n".join(lines).encode("ascii", "backslashreplace").decode()
+    return escaped if len(escaped) <= MAX_TRACEBACK else "..." + escaped[3 - MAX_TRACEBACK :]
+
+
+def traceback_of(error: BaseException) -> str:
+    return many_lines("".join(traceback.format_exception(error)))
+
+
+def underlying(error: BaseException) -> BaseException:
+    """`except Exception: sys.exit(1)` hides the error that people should hear of."""
+    hidden = error.__context__ if isinstance(error, SystemExit) else None
+    return error if hidden is None else hidden
 
 
 def exit_code(error: BaseException | None) -> int:

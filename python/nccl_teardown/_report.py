@@ -108,6 +108,8 @@ class Report:
     simulated: bool = field(default_factory=_core.simulated)
     # Backends that an earlier teardown in this process has still not freed.
     earlier_leaks: int = 0
+    # Whether torch's own watchdog has seen an error, over which it will still end this process.
+    doomed: bool = False
     # Whether the program has been told through an exception. Until then a lost save fails the exit.
     _raised: bool = field(default=False, init=False, repr=False, compare=False)
 
@@ -124,9 +126,10 @@ class Report:
 
     @property
     def restartable(self) -> bool:
-        """Whether this process may initialize again: nothing leaked, and no hook is still going."""
+        """Whether this process may initialize again: nothing leaked, no hook is still going, and
+        torch's watchdog is not about to end it."""
         hooks_ended = all(hook.status != "overran" for hook in self.hooks)
-        return self.released and not self.earlier_leaks and hooks_ended
+        return self.released and not self.earlier_leaks and hooks_ended and not self.doomed
 
     def raise_for_status(self) -> None:
         """Raises TeardownError unless the report is clean."""
@@ -149,6 +152,7 @@ class Report:
             "notes": list(self.notes),
             "results": [_result_to_dict(result) for result in self.results],
             "hooks": [dataclasses.asdict(hook) for hook in self.hooks],
+            **({"doomed": True} if self.doomed else {}),
         }
 
     @classmethod
@@ -167,6 +171,7 @@ class Report:
                 rank=_typed(data["rank"], int, type(None)),
                 simulated=_typed(data["simulated"], bool),
                 earlier_leaks=_typed(data["earlier_leaks"], int),
+                doomed=_typed(data.get("doomed", False), bool),
             )
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"not a teardown report: {describe(error)}") from error

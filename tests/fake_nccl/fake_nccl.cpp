@@ -228,6 +228,7 @@ int ncclGroupEnd() {
 int hipGetDeviceCount(int* count) { return *count = 1 << 30, 0; }
 int hipGetDevice(int* device) { return *device = boundDevice, 0; }
 int hipSetDevice(int device) { return boundDevice = device, 0; }
+int hipMemGetInfo(size_t*, size_t*) { return 0; }
 
 int hipDeviceSynchronize() {
   Lock registry(registryMutex);

@@ -43,6 +43,13 @@ def this_process() -> str:
     return f"{_machine()} {os.getpid()} {fields[_START_TIME]} {fields[_STACK]}"
 
 
+def is_stopped(pid: int) -> bool:
+    try:
+        return _stat(pid)[0] in "Tt"
+    except OSError:
+        return False
+
+
 def is_running(process: bytes) -> bool | None:
     """Whether another rank's program still runs. None if it is elsewhere, or has been stopped."""
     try:

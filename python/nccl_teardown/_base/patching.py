@@ -13,6 +13,9 @@ from typing import Any
 
 Function = Callable[..., Any]
 
+# On a replacement that has been undone, this attribute holds what it had replaced.
+_UNDONE = "_nccl_teardown_undone"
+
 
 def attachment_point(owner: object, name: str) -> Any:
     if not hasattr(owner, name):
@@ -32,17 +35,28 @@ class Patches:
 
         Modules that have imported the function by that name get the replacement too.
         """
-        original = attachment_point(owner, name)
-        active = True
 
-        @functools.wraps(original)
-        def replacement(*args: Any, **kwargs: Any) -> Any:
-            return around(original, *args, **kwargs) if active else original(*args, **kwargs)
+        def make(original: Function) -> Function:
+            def replacement(*args: Any, **kwargs: Any) -> Any:
+                if _UNDONE in vars(replacement):  # It is called by whoever has wrapped it in turn.
+                    return original(*args, **kwargs)
+                return around(original, *args, **kwargs)
+
+            return replacement
+
+        self.replace(owner, name, make)
+
+    def replace(self, owner: object, name: str, make: Callable[[Function], Function]) -> None:
+        """Puts `make(original)` in the place of `owner.name`."""
+        original = attachment_point(owner, name)
+        replacement = functools.wraps(original)(make(original))
+        vars(replacement).pop(_UNDONE, None)
 
         def undo() -> None:
-            nonlocal active
-            active = False  # For whoever has wrapped the replacement in turn.
-            _rebind(owner, name, replacement, original)
+            vars(replacement)[_UNDONE] = restored = original
+            while _UNDONE in getattr(restored, "__dict__", ()):
+                restored = vars(restored)[_UNDONE]
+            _rebind(owner, name, replacement, restored)
 
         _rebind(owner, name, original, replacement)
         self._undo.append(undo)

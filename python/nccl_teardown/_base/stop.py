@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +19,11 @@ class Cause:
     rank: int | None = None
     group: str | None = None
     operation: str | None = None
+    traceback: str = ""
 
 
+# The signals that ask a job to end. Wherever the code speaks of SIGTERM, SIGHUP is treated alike.
+PREEMPTING = (signal.SIGTERM, signal.SIGHUP)
 SIGTERM = Cause(Reason.INTERRUPTED, "SIGTERM")
 
 
@@ -29,6 +33,7 @@ class Notice:
 
     cutoff: Deadline
     end: Deadline
+    number: signal.Signals = signal.SIGTERM
 
 
 class Hurry:

@@ -11,7 +11,7 @@ import threading
 from typing import NoReturn
 
 from .. import _core
-from . import identity, interpreter, timing
+from . import identity, interpreter, marks, timing
 
 
 class System:
@@ -20,11 +20,19 @@ class System:
     this_process = staticmethod(identity.this_process)
     started_at = staticmethod(identity.started_at)
     is_running = staticmethod(identity.is_running)
+    is_stopped = staticmethod(identity.is_stopped)
+    pid = staticmethod(os.getpid)
+    parent_pid = staticmethod(os.getppid)
+
+    show_mark = staticmethod(marks.show)
+    hide_mark = staticmethod(marks.hide)
+    marks_shown = staticmethod(marks.shown)
 
     at_exit = staticmethod(interpreter.at_exit)
     when_main_thread_ends = staticmethod(interpreter.when_main_thread_ends)
     other_threads_are_working = staticmethod(interpreter.other_threads_are_working)
     is_multiprocessing_child = staticmethod(interpreter.is_multiprocessing_child)
+    uncaught = staticmethod(interpreter.uncaught)
     place_of = staticmethod(interpreter.place_of)
 
     def can_handle_signals(self) -> bool:

@@ -19,6 +19,7 @@ EXIT_TIMEOUT = 30.0  # After a failure, for the program's threads and atexit han
 # Set by others.
 
 LAUNCHER_KILL_DELAY = 30.0  # From SIGTERM to SIGKILL, in torchrun, DeepSpeed and Slurm.
+TORCH_KILL_DELAY = 15.0  # From an error to SIGABRT under torch 2.16's watchdog. 2.14 takes 60 s.
 NCCL_PROXY_POLL = 0.5  # Every free joins a thread that sleeps in a poll this long.
 RESTART_THREAD_LIMIT = 10.0  # What Megatron's in-process restart gives its clean-up thread.
 
@@ -39,6 +40,10 @@ IDLE_DEVICE = 0.05  # An idle device says so within this, unless the host is bus
 IDLE_DEVICE_BUSY_HOST = 0.12  # With no pending work on record, the device gets this long.
 DRAIN_LOOK = 0.25  # Between looks at the flight recorder, and the time that one look gets.
 FLAG_LIMIT = 0.5  # Frees are held back this long for an abort that has not raised its flag.
+FLAG_LEAD = 0.05  # The classic abort() gives no sign of its flag, so it gets this head start.
+DEVICE_LOOK = 0.5  # For the driver to say which devices are in use.
+TEAM_POOLS = 2.0  # For NVSHMEM to release a group's teams, before its free starts anyway.
+WAKING_THREAD = 1.0  # For a thread to come out of torch once its group has been freed.
 GLOO_MOMENT = 0.5  # Gloo drains after the verdict, and gets this even if the verdict came late.
 GLOO_PATIENCE = 2.0  # A rank whose own Gloo work is done waits this long for its peers' to end.
 GLOO_CLOSING_RECEIVE = 0.001  # The shortest timeout that Gloo takes for one.
@@ -75,10 +80,22 @@ LONGEST_RECONNECT = 5.0  # up to this.
 NEWS_POLL = 0.2  # Between looks at a FileStore or HashStore, where no wait can be woken.
 MONITOR_END = 0.25  # For a monitor that has been told to stop to say so in the store.
 
+# The watchdog.
+
+WATCHDOG_LOOK = 0.5  # Between looks for an error. torch's own watchdog may look only once a second.
+THREAD_NAME = 0.5  # For the classic backend's watchdog thread to start and name itself.
+RECOVERY = 10.0  # With no guard, for a side thread to tear a broken world down.
+RECORDS_DUMP = 5.0  # After an error, for the classic backend to save its flight recorder.
+
 # The end of a job.
 
 POST_LIMIT = 1.0  # For a failure to reach the store.
 FATAL_NEWS = 2.0  # A peer that aborted over an exception gets this to say that it was fatal.
+HOOKS_START = 5.0  # After a failure, for a rank to find that it is blocked and start its hooks.
+SAVER_SILENCE = 5.0  # A rank that is saving says so at each heartbeat, or is given up after this.
+FAREWELL_LOOK = 0.5  # The longest pause between looks at whether any rank is still saving.
+PARENT_LOOK = 0.2  # Between a checkpoint writer's looks at whether its rank is still there.
+VICTIM_DELAY = 2.0  # torchrun blames the earliest error file, and reads whole seconds.
 QUICK_HOOK = 0.05  # Even with no time left, a hook that needs none gets to end.
 STUCK_DEVICE = 2.0  # After a failure, a device that is busy this long is waiting for a peer.
 STILL_THREAD = 0.5  # Of that, the part before the device is asked, which can spoil a capture.
@@ -116,6 +133,11 @@ LIGHTNING_DEVICE = 5.0  # After an exception, for a healthy step's kernels to en
 
 # Not a duration, but it bounds one: how often hooks may add hooks that add hooks.
 HOOK_ROUNDS = 8
+
+
+def store_patience(ranks: int) -> float:
+    """For forcing a verdict, when every rank may be making a few requests at the same moment."""
+    return STORE_PATIENCE * max(1, ranks / 2048)
 
 
 def worst_hooks(functions: Sequence[float], saves: Sequence[float]) -> float:

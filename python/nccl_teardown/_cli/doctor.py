@@ -21,7 +21,7 @@ _SETTINGS = {
     "NCCL_COMM_SPLIT_SHARE_RESOURCES": "split communicators then share one abort flag",
     "NCCL_CUMEM_ENABLE": "decides whether a free waits for the node's other ranks",
     "NCCL_CUMEM_HOST_ENABLE": "decides whether a free waits for the node's other ranks",
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1 and 3 let torch's watchdog end the process",
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "at 1 or 3, a guard takes over from torch's watchdog",
     "TORCH_NCCL_BLOCKING_WAIT": "turns off the watchdog that records NCCL errors",
     "TORCH_NCCL_USE_COMM_NONBLOCKING": "makes torch's communicators non-blocking",
     "TORCH_NCCL_TRACE_BUFFER_SIZE": "at 0, one stuck group gets all NCCL groups aborted",

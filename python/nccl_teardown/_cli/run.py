@@ -21,7 +21,7 @@ from .._job import runner
 from .._job.options import Options
 
 PREFIX = "NCCL_TEARDOWN_"
-_SWITCH = "wake_proxies"
+_SWITCHES = ("wake_proxies", "keep_watchdog")
 _BOOLEANS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
@@ -60,7 +60,8 @@ OPTIONS: dict[str, tuple[Callable[[str, str], Any], Any, str]] = {
     "exit_timeout": (_seconds, EXIT_TIMEOUT, "seconds that the interpreter gets after a failure"),
     "stuck_exit_code": (_code, 0, "exit code of finished work whose teardown was stuck"),
     "report_dir": (_folder, None, "folder for each rank's report, as rank-N.json"),
-    _SWITCH: (_boolean, False, "wake NCCL's proxy threads to free faster"),
+    "wake_proxies": (_boolean, False, "wake NCCL's proxy threads to free faster"),
+    "keep_watchdog": (_boolean, False, "leave torch's NCCL watchdog as it is"),
 }
 
 
@@ -77,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     for name, (_, default, summary) in OPTIONS.items():
-        if name == _SWITCH:
+        if name in _SWITCHES:
             parser.add_argument(_flag(name), action="store_const", const="1", help=summary)
         else:
             parser.add_argument(
@@ -88,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def split(arguments: list[str]) -> tuple[list[str], list[str]]:
     """Our options, and then everything from the script on, which is left exactly as it is."""
-    takes_value = {_flag(name) for name in OPTIONS if name != _SWITCH}
+    takes_value = {_flag(name) for name in OPTIONS if name not in _SWITCHES}
     index = 0
     while index < len(arguments) and arguments[index].startswith("-"):
         if arguments[index] == "--":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .. import _core
 from .._base.stop import Cause
-from .._errors import NcclResult
+from .._errors import DEAD_CONTEXT, NcclResult
 from .._job import process
 from .._report import Outcome, Reason, Result
 
@@ -33,6 +33,8 @@ class Closing:
         detail = error.name if error.is_error else ""
         if outcome is Outcome.ABANDONED:
             detail = f"still in {call}"
+        elif outcome is Outcome.FAILED and call == "the CUDA context":
+            detail = DEAD_CONTEXT
         elif outcome is Outcome.FAILED:
             detail = f"{call} returned {error.name}"
         elif outcome is Outcome.ABORTED and reason is Reason.REQUESTED:

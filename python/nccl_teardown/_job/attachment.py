@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 from .._base.arguments import Seconds
@@ -11,6 +12,7 @@ from .._base.patching import Patches
 from . import patched_destroy, saves
 from .options import Options
 from .process import Process, current
+from .side_exit import respond_to_breakage
 
 
 def torch_patches(process: Process) -> Callable[[Patches], None]:
@@ -22,6 +24,23 @@ def _patch_torch(process: Process, patches: Patches) -> None:
     destroy = patched_destroy.destroy_process_group
     process.torch.watch_groups(patches, destroy, lambda: current().world_changed())
     process.torch.watch_async_saves(patches, _save_started)
+    take_over_watchdog(process, patches, lambda: None)
+    patches.wrap(BaseProcess, "start", lambda *call: current().aftermath.writers.start(*call))
+
+
+def take_over_watchdog(
+    process: Process, patches: Patches, expected: Callable[[], Options | None]
+) -> None:
+    """`expected` gives the options of a job that has yet to open."""
+
+    def make_group(make: Callable[[], Any]) -> Any:
+        now = current()
+        options = now.options or expected()
+        if options is None or options.keep_watchdog:
+            return make()
+        return now.make_watched_group(make, functools.partial(respond_to_breakage, now))
+
+    process.torch.watch_new_groups(patches, make_group)
 
 
 def _save_started(future: Any) -> None:
@@ -35,15 +54,23 @@ def install_with(options: Options, integrations: Mapping[str, Callable[[Patches]
 
 
 def install(
-    *, teardown_timeout: Seconds = 30, peer_timeout: Seconds = 600, wake_proxies: bool = False
+    *,
+    teardown_timeout: Seconds = 30,
+    peer_timeout: Seconds = 600,
+    wake_proxies: bool = False,
+    keep_watchdog: bool = False,
 ) -> None:
     """Makes `torch.distributed.destroy_process_group` the bounded one, whoever calls it.
 
     It still returns None, and raises AssertionError and ValueError where torch does. Saves from
-    `dcp.async_save` are tracked. A second call only changes the options.
+    `dcp.async_save` are tracked. Groups that are made later get our watchdog in place of torch's,
+    unless `keep_watchdog` is set. A second call only changes the options.
     """
     options = Options.checked(
-        teardown_timeout=teardown_timeout, peer_timeout=peer_timeout, wake_proxies=wake_proxies
+        teardown_timeout=teardown_timeout,
+        peer_timeout=peer_timeout,
+        wake_proxies=wake_proxies,
+        keep_watchdog=keep_watchdog,
     )
     install_with(options, {})
 

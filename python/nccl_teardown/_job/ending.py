@@ -9,7 +9,9 @@ from typing import Any
 
 from .._base import interpreter, timing
 from .._base.arguments import Modes, Seconds
-from .._report import HookResult, Report, log
+from .._base.stop import Cause
+from .._errors import describe
+from .._report import HookResult, Reason, Report, log
 from .._world.request import Hooks, Request
 from .._world.world import Ending
 from .process import Process, current
@@ -28,9 +30,16 @@ def end(process: Process, request: Request) -> Ending:
         request = dataclasses.replace(request, budget=request.budget.within(left))
 
     world = process.world()  # Only now, since a hook may have ended it.
-    ending = Ending(Report(earlier_leaks=process.context.leaks.count()))
+    leaks = process.context.leaks
+    ending = Ending(Report(earlier_leaks=leaks.count(), doomed=leaks.doomed))
     if world is not None:
+        guarded = request.whole_world and process.options is not None
+        if guarded and request.error is not None:
+            own = Cause(Reason.ERROR, describe(request.error), world.rank)
+            process.aftermath.suspect(world, own)
         ending = world.tear_down(request, process.hooks.still_running)
+        if guarded and world.peers and (first := world.peers.aborted_over()):
+            process.aftermath.suspect(world, first)
     if world is not None and request.whole_world:
         if request.hooks is Hooks.PUT_OFF:
             well = request.error is None and not world.usable.has_failed
@@ -42,7 +51,7 @@ def end(process: Process, request: Request) -> Ending:
 
     report = dataclasses.replace(ending.report, hooks=hooks, seconds=process.clock.now() - began)
     process.exit.note_report(report)
-    return Ending(report, ending.aborted_for_peer)
+    return dataclasses.replace(ending, report=report)
 
 
 def end_for_caller(process: Process, request: Request) -> Ending:

@@ -13,8 +13,6 @@ from .._base import timing
 from .._base.system import System
 from .._report import HookResult, Report, log
 
-SIGTERM_EXIT_CODE = 128 + signal.SIGTERM
-
 
 @dataclass(frozen=True)
 class Facts:
@@ -27,6 +25,7 @@ class Facts:
     preempted: bool = False
     # The code that the user chose for finished work whose teardown leaked, if it did.
     leaked: int = 0
+    preempted_by: int = signal.SIGTERM
 
 
 def exit_code(facts: Facts) -> int:
@@ -34,7 +33,7 @@ def exit_code(facts: Facts) -> int:
     if facts.program or facts.ending:
         return facts.program or facts.ending
     if facts.unsaved or facts.program is None:
-        return SIGTERM_EXIT_CODE if facts.preempted else 1
+        return 128 + facts.preempted_by if facts.preempted else 1
     return facts.leaked
 
 

@@ -85,6 +85,7 @@ def guard(
     on_peer_failure: Literal["report", "exit"] = "report",
     preempt_timeout: Seconds = 25,
     wake_proxies: bool = False,
+    keep_watchdog: bool = False,
 ) -> Guard:
     """Tears down the world however the block ends. A context manager, and a decorator.
 
@@ -93,6 +94,9 @@ def guard(
     exception goes on unchanged. If a peer fails, "report" raises PeerFailedError when the block
     ends. "exit" ends the process: at once if it is blocked on communication, and otherwise after
     `preempt_timeout`. After SIGTERM all this fits in `preempt_timeout`.
+
+    A collective that times out or has an error also ends the job, after its saves. That replaces
+    torch's watchdog for the groups that are made inside the block, unless `keep_watchdog` is set.
 
     Inside the block, torch's own destroy is guarded as by `install`. Of nested guards, the
     outermost acts. Under the runner a guard acts as it does without it.
@@ -104,5 +108,6 @@ def guard(
             on_peer_failure=on_peer_failure,
             preempt_timeout=preempt_timeout,
             wake_proxies=wake_proxies,
+            keep_watchdog=keep_watchdog,
         )
     )

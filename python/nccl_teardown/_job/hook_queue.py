@@ -46,7 +46,15 @@ class HookQueue:
     next attempt. `on_result` may be told of one result more than once.
     """
 
-    def __init__(self, context: Context, on_result: Callable[[HookResult], None]) -> None:
+    def __init__(
+        self,
+        context: Context,
+        on_result: Callable[[HookResult], None],
+        saves_changed: Callable[[float], None],
+    ) -> None:
+        self._saves_changed = saves_changed  # Given the timeout of a new local save, or else 0.
+        self._local_saves: dict[Work, None] = {}
+        self._runs: dict[object, None] = {}
         self._context, self._clock, self._on_result = context, context.clock, on_result
         self._queue: dict[Work, None] = {}
         self._skips: dict[Work, HookResult] = {}
@@ -58,6 +66,9 @@ class HookQueue:
 
     def add(self, work: Work) -> Hook:
         self._queue[work] = None
+        if work.is_save and work.always:
+            self._local_saves[work] = None
+            self._saves_changed(work.timeout)
         return Hook(work, self._remove)
 
     def _remove(self, work: Work) -> None:
@@ -65,6 +76,8 @@ class HookQueue:
         self._skips.pop(work, None)
         self._put_off.discard(work)
         self._barred.pop(work, None)
+        if self._local_saves.pop(work, False) is None:
+            self._saves_changed(0)
 
     def new_attempt(self) -> None:
         """Call when a world begins or a guard is entered."""
@@ -96,15 +109,42 @@ class HookQueue:
     def awaits_save(self) -> bool:
         return any(work.is_save and work.began.is_set for work in tuple(self._queue))
 
+    def has_local_saves(self) -> bool:
+        return bool(self._local_saves)
+
+    def local_work(self, failed_at: float, *, queued: bool) -> list[Work]:
+        """What needs no peer, and is under way and within its time. With `queued`, or while the
+        queue is being run, hooks that have yet to start count too."""
+
+        def counts(work: Work) -> bool:
+            began = work.began.value
+            if not (work.is_save or queued or self._runs or began is not None):
+                return False
+            deadline = self._clock.at((failed_at if began is None else began) + work.timeout)
+            return work.always and not (work.ended.is_set or deadline.passed() or work.is_done())
+
+        return [work for work in tuple(self._queue) if counts(work)]
+
+    def is_running(self) -> bool:
+        return bool(self._runs)
+
     def may_need_peers(self) -> bool:
         return any(not work.always for work in tuple(self._queue))
 
     def run(self, occasion: Occasion) -> list[HookResult]:
         """First in, first out. Each round of it takes `timing.worst_hooks` at most."""
+        if self._inside.get():  # A hook that tears the world down must not wait for itself.
+            return []
+        token = object()
+        try:
+            self._runs[token] = None
+            return self._run(occasion)
+        finally:
+            self._runs.pop(token, None)
+
+    def _run(self, occasion: Occasion) -> list[HookResult]:
         results: list[HookResult] = []
         seen: set[Work] = set()
-        if self._inside.get():  # A hook that tears the world down must not wait for itself.
-            return results
         self._exit_is_unsure |= occasion.unsure
         for rounds_left in range(timing.HOOK_ROUNDS, -1, -1):
             due = [w for w in tuple(self._queue) if w not in seen and self._is_due(w, occasion)]

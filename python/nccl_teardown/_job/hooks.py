@@ -37,7 +37,8 @@ class Work:
     """The queue owns it. Any thread or signal handler may call, and nothing here blocks.
 
     `always` says that it needs no peer. `unsaved`, for a save that does need its peers, says
-    whether anything would be lost by skipping it. `thread` is the one that is doing the saving.
+    whether anything would be lost by skipping it. `thread` is the one that is doing the saving, and
+    `is_done` says that a save has ended before anybody has waited for it.
     """
 
     def __init__(
@@ -50,8 +51,9 @@ class Work:
         is_save: bool = False,
         unsaved: Callable[[], bool] | None = None,
         thread: threading.Thread | None = None,
+        is_done: Callable[[], object] = lambda: False,
     ) -> None:
-        self.thread = thread
+        self.thread, self.is_done = thread, is_done
         self._signal_mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
         self.name, self._function, self.timeout = name, function, timeout
         self.always, self.is_save, self.unsaved = always, is_save, unsaved
@@ -73,7 +75,7 @@ class Work:
             # Our threads block signals, and a process that the hook starts would inherit that.
             signal.pthread_sigmask(signal.SIG_SETMASK, self._signal_mask)
             try:
-                context.torch.bind(device)
+                context.torch.try_to_bind(device)
                 _call_to_its_end(self._function)
             except BaseException as error:
                 result = HookResult(self.name, "failed", clock.now() - began, describe(error))

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from .._base import arguments
 from .._base.background_call import BackgroundCall
 from .._base.clock import Latch
-from .._errors import TeardownError, describe
+from .._errors import TeardownError, underlying
 from .._report import HookResult, Report, log, lost_saves
 from .._world.request import Hooks, Request
 from .._world.world import World
@@ -19,8 +19,8 @@ from . import attachment
 from .ending import end
 from .job_report import JobReport
 from .options import Options
-from .peer_watch import PeerWatch
 from .process import Process
+from .side_exit import end_process, wait_for_peer_failure
 
 
 def log_traceback(rank: int | None, error: BaseException) -> None:
@@ -142,10 +142,15 @@ class Job:
             process.exit.excuse(self._record.hooks())
             raise TeardownError(f"not everything was saved: {'; '.join(map(str, lost))}")
         self._raise_if_preempted()
+        if breakage := process.watchdog.breakage():
+            world = process.last_world()
+            raise (world and world.failure_elsewhere()) or TeardownError(breakage.cause.detail)
         self._tear_down(None)
         self._raise_if_preempted()
-        if (world := process.last_world()) and (failure := world.peer_failure(wait=True)):
+        if (world := process.last_world()) and (failure := world.failure_elsewhere(wait=True)):
             raise failure
+        if world is not None and world.discarded:
+            raise TeardownError(f"{world.discarded}, so the job has not succeeded")
 
     def _raise_if_preempted(self) -> None:
         if (asked := arguments.failure(self.process.sigterm.exit_asked_for())) is not None:
@@ -153,24 +158,17 @@ class Job:
 
     def _show_error(self, error: BaseException) -> None:
         # torchrun's SIGTERM can cut into the `finally` of an exception that nobody has seen yet.
-        shown = _underlying(error) if self.process.sigterm.notice() else error
+        shown = underlying(error) if self.process.sigterm.notice() else error
         if not isinstance(shown, SystemExit):
             self._show(self.report.rank, shown)
 
     def _fail(self, error: BaseException) -> None:
-        world = self._tell_peers(_underlying(error))
-        self.process.run_hooks(success=False)
+        process = self.process
+        world = process.fail(error)
+        process.run_hooks(success=False)
         # A peer's failure is on the stop signal already, and is the cause that the report gives.
-        self._tear_down(None if world and world.peer_failure() is not None else error)
-        if world is not None:
-            world.say_farewell()
-
-    def _tell_peers(self, error: BaseException) -> World | None:
-        world = self.process.last_world()
-        if world is not None:
-            preempted = isinstance(error, SystemExit) and self.process.sigterm.notice()
-            world.fail("it got SIGTERM" if preempted else describe(error))
-        return world
+        self._tear_down(None if world and world.failure_elsewhere() is not None else error)
+        process.aftermath.wait_for_saves(world, exiting=self.owns_process)
 
     def _tear_down(self, error: BaseException | None) -> None:
         options = self.options
@@ -200,47 +198,31 @@ class Job:
             asked = process.sigterm.remove(self)
         if notice and asked and error is not None and error is not asked:
             # The exception goes on unchanged. If it is caught, the exit must still come.
-            process.sigterm.owe_exit(asked, notice.end)
+            process.sigterm.owe_exit(asked, notice)
         return asked
 
-    # Ends from a side thread. Nothing is aborted: that would wake the main thread with garbage in
-    # its tensors, and the end of the process frees the communicators anyway.
+    # Ends from a side thread.
+
+    def claim_end_from_side(self) -> bool:
+        """False if another thread is ending the job."""
+        return self._ender.set(_Ender.SIDE_THREAD)
 
     def _exit_on_peer_failure(self, world: World) -> None:
-        process = self.process
+        process, seconds = self.process, self.options.preempt_timeout
 
         def in_charge() -> bool:
             return process.job is self and process.last_world() is world
 
-        watch = PeerWatch(process, world, self.options.preempt_timeout, self._ender, in_charge)
-        if (error := watch.wait()) is not None and self._ender.set(_Ender.SIDE_THREAD):
+        error = wait_for_peer_failure(process, world, seconds, self._ender, in_charge)
+        if error is not None and self.claim_end_from_side():
             process.exit.note(ending=1)
-            self._end_process(error)
+            end_process(process, error)
 
     def end_for_sigterm(self, code: int, *, overdue: bool) -> None:
         """Does not return, unless another thread is ending the job and there is time for that."""
-        if self._ender.set(_Ender.SIDE_THREAD) or overdue:
-            self._end_process(SystemExit(code), code)
-
-    def _end_process(self, error: BaseException, code: int | None = None) -> None:
-        process = self.process
-        try:
-            world = self._tell_peers(error)
-            process.run_hooks(success=False)
-            process.exit.note(program=code)
-            for job in process.jobs:
-                job.conclude_from_side(error)
-            if world is not None:
-                world.say_farewell()
-        finally:
-            process.exit.exit_now()
+        if self.claim_end_from_side() or overdue:
+            end_process(self.process, SystemExit(code), code)
 
     def conclude_from_side(self, error: BaseException) -> None:
         self._record.complete(process_exits=True)
         self._on_end(self.report, error)
-
-
-def _underlying(error: BaseException) -> BaseException:
-    """`except Exception: sys.exit(1)` hides the error that people should hear of."""
-    hidden = error.__context__ if isinstance(error, SystemExit) else None
-    return error if hidden is None else hidden

@@ -65,4 +65,5 @@ class JobReport:
         report.notes = list(dict.fromkeys(self._past_notes + last.notes))
         report.seconds, report.phases = last.seconds, last.phases
         report.earlier_leaks = min(self._leaks_before, process.context.leaks.count())
+        report.doomed = process.context.leaks.doomed
         process.exit.note_report(report)

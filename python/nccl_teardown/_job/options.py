@@ -14,6 +14,7 @@ class Options:
     on_peer_failure: str = "report"
     preempt_timeout: float = timing.PREEMPT_TIMEOUT
     wake_proxies: bool = False
+    keep_watchdog: bool = False
     # Whether preempt_timeout also ends a program whose SIGTERM handler has returned. Python would
     # let it go on, so this holds only if the user gave the runner that limit.
     preempt_is_binding: bool = False
@@ -25,6 +26,7 @@ class Options:
         teardown_timeout: object,
         peer_timeout: object,
         wake_proxies: object,
+        keep_watchdog: object,
         on_peer_failure: object = on_peer_failure,
         preempt_timeout: object = preempt_timeout,
     ) -> Options:
@@ -34,4 +36,5 @@ class Options:
             arguments.choice("on_peer_failure", on_peer_failure, ("report", "exit")),
             arguments.seconds("preempt_timeout", preempt_timeout),
             arguments.flag("wake_proxies", wake_proxies),
+            arguments.flag("keep_watchdog", keep_watchdog),
         )

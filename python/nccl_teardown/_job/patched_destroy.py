@@ -11,7 +11,7 @@ from typing import Any
 
 from .._base import interpreter, timing
 from .._base.patching import Function
-from .._errors import PeerFailedError
+from .._errors import PeerFailedError, TeardownError
 from .._world.request import Hooks, Request
 from .ending import end_for_caller
 from .options import Options
@@ -66,10 +66,13 @@ def tear_down(
         keep_gloo_open=True,
         reprieve=brief if error is None else 0,
     )
-    lost_to = end_for_caller(process, request).aborted_for_peer
+    ending = end_for_caller(process, request)
+    lost_to = ending.aborted_for_peer
     # A peer's failure alone is no reason to raise: the next line may be this rank's last save.
     if patient and lost_to is not None and lost_to.rank is not None:
         raise PeerFailedError(lost_to.rank, lost_to.detail)
+    if patient and ending.discarded and process.job is not None:
+        raise TeardownError(f"{ending.discarded}, so its output must not be used")
 
 
 def _is_called_by_torch(process: Process) -> bool:

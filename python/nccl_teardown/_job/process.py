@@ -10,19 +10,23 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from .._base import timing
+from .._base.background_call import BackgroundCall
 from .._base.clock import Latch
 from .._base.patching import Patches, PatchSets
 from .._base.stop import StopSignal
+from .._errors import describe, traceback_of, underlying
 from .._report import HookResult, lost_saves
 from .._torch.registries import Group
 from .._world.context import Context
 from .._world.handover import Handover
 from .._world.world import World
+from .aftermath import Aftermath
 from .exit_status import ExitStatus
 from .hook_queue import HookQueue, Occasion
 from .hooks import Hook, Work
 from .options import Options
 from .signals import SigtermHandler
+from .watchdog import Breakage, Watchdog
 
 _INTEGRATION = "integration "
 
@@ -35,6 +39,7 @@ class OpenJob(Protocol):
 
     def note_world(self, world: World) -> None: ...
     def note_hook(self, result: HookResult) -> None: ...
+    def claim_end_from_side(self) -> bool: ...
     def conclude_from_side(self, error: BaseException) -> None: ...
 
 
@@ -48,10 +53,11 @@ class Process:
 
     def __init__(self, context: Context) -> None:
         self.context, self.clock, self.torch = context, context.clock, context.torch
-        self.hooks = HookQueue(context, self._hook_ended)
+        self.hooks = HookQueue(context, self._hook_ended, lambda s: self.aftermath.saves_changed(s))
         self.exit = ExitStatus(context.system, self.hooks.not_run)
         self.sigterm = SigtermHandler(context, self.exit, self.device, self.hooks.awaits_save)
-        self.handover = Handover(context)
+        self.aftermath: Aftermath = Aftermath(context, self.hooks, self.exit, lambda: self.options)
+        self.handover, self.watchdog = Handover(context), Watchdog(context)
         # While a thread has a list here, the patched destroy adds subgroups to it and frees none.
         self.collected_groups = contextvars.ContextVar[list[Any] | None]("groups", default=None)
         # Set around a framework's clean-up by a caller that knows that the job has failed.
@@ -76,6 +82,7 @@ class Process:
         """The Process for the child of a fork."""
         self._is_current = False
         self.sigterm.restore()
+        self.aftermath.hide_signs()
         child = Process(Context())
         child._patches, child._installed = self._patches, self._installed
         child._inherited, child.is_forked = self.torch.world(), True
@@ -96,10 +103,12 @@ class Process:
             return None
         world = self._worlds.get(group)
         if world is None:
-            world = self._worlds.setdefault(group, World(self.context, self.handover, group))
+            made = World(self.context, self.handover, group, self._world_failed)
+            world = self._worlds.setdefault(group, made)
         if world is not (previous := self._last_world):
             self._last_world = world
             self.hooks.new_attempt()
+            self.aftermath.new_attempt(world)
             if previous is not None:
                 previous.close(wait=False)
         return world
@@ -131,6 +140,7 @@ class Process:
     def world_changed(self) -> None:
         """Call when torch has gained or lost its default group. A teardown's thread may call."""
         if self.torch.world() is None:
+            self.torch.records.forget_world()
             if (past := self._last_world) is not None:
                 past.group_unregistered()
         elif self.options is not None:
@@ -147,6 +157,33 @@ class Process:
                 world.start_monitor(silence=2 * options.teardown_timeout)
                 for job in self._jobs:
                     job.note_world(world)
+
+    def make_watched_group(
+        self, make: Callable[[], Any], respond: Callable[[Breakage], None]
+    ) -> Any:
+        """Calls `make()`, and takes over the watchdog's duty for the group that it gives."""
+        made, backends = self.torch.watchdogs.make_quietly(make)
+        if backends:
+            with self._lock:
+                self.watch_exit()
+                self.watchdog.take(backends, respond)
+        return made
+
+    # Failures.
+
+    def fail(self, error: BaseException, text: str | None = None) -> World | None:
+        """Tells the peers and the launcher that the job has failed here, unless it had before."""
+        world, error, notice = self.last_world(), underlying(error), self.sigterm.notice()
+        if notice and isinstance(error, SystemExit):
+            text = f"it got {notice.number.name}"
+        if world is not None:
+            world.fail(text or describe(error), traceback=traceback_of(error))
+        self.aftermath.note_error(error)
+        return world
+
+    def _world_failed(self, world: World) -> None:
+        if world is self._last_world:
+            self.aftermath.world_failed(world)
 
     # Who is in charge.
 
@@ -173,9 +210,11 @@ class Process:
             self.watch_exit()
             self.let_go_of_past_world(wait=True)  # Its failure is not this job's.
             self.hooks.new_attempt()
+            if self._last_world is None:
+                self.aftermath.new_attempt(None)
             self._jobs += (job,)
             try:
-                self._supervise()
+                self._take_charge(job.options)
             except BaseException:
                 self.close_job(job)
                 raise
@@ -203,7 +242,12 @@ class Process:
             self.watch_exit()
             self._installed = options
             self.handover.resume()
-            self._supervise()
+            self._take_charge(options)
+
+    def _take_charge(self, options: Options) -> None:
+        self._supervise()
+        if not options.keep_watchdog and (world := self.world()):
+            self.watchdog.warn_if_late(world.rank)
 
     def add_integration(self, name: str, patch: Callable[[Patches], None]) -> None:
         self.apply_patches({_INTEGRATION + name: patch})
@@ -225,6 +269,7 @@ class Process:
     def _unpatch_if_idle(self) -> None:
         if self.options is None:
             self._patches.undo(["torch"])
+            self.watchdog.tidy()
             self._supervise()
 
     # Hooks.
@@ -255,6 +300,8 @@ class Process:
     def run_hooks(self, *, success: bool, **how: bool) -> list[HookResult]:
         """`how` holds the other fields of an Occasion."""
         self.sigterm.notice()
+        if not how.get("saves_only") and (breakage := self.watchdog.breakage()):
+            self.stop_signal().fail(breakage.cause)
         if success and self.hooks.may_need_peers() and (world := self.world()):
             world.listen_for_failures()
         patience = (self.options or Options()).preempt_timeout
@@ -277,6 +324,7 @@ class Process:
         system, self._main_thread_code = self.context.system, code
         if code:
             self.exit.note(program=code)
+        self._fail_if_uncaught()
         is_child = system.is_multiprocessing_child()
         # Executors stop taking work after this, so saves cannot wait for the other threads.
         self._run_last_hooks(saves_only=not is_child and system.other_threads_are_working())
@@ -291,16 +339,28 @@ class Process:
             code, saves_only = self._main_thread_code, saves_only or bool(self._jobs)
             self.run_hooks(success=not code, saves_only=saves_only, unsure=code is None)
 
+    def _fail_if_uncaught(self) -> bool:
+        """With install() alone, nothing else sees the exception that ends the program."""
+        error = self.context.system.uncaught() if self._installed and not self._jobs else None
+        if error is not None:
+            self.fail(error)
+        return error is not None
+
     def _after_atexit(self) -> None:
         """The timer starts only now, so that a slow upload in an atexit handler is not cut off."""
+        failed = self._fail_if_uncaught()
         self._run_last_hooks()
         world = self._last_world
+        if failed:
+            self.aftermath.wait_for_saves(world, exiting=True)
         if world is not None:
             world.unregister_freed_groups()
             world.leave_to_torch(destroying=False)
             world.close()
+        self._leave_groups_to_torch()
         self.exit.enforce()
         self.context.leaks.wait_for_destructors(self.clock.after(timing.DESTRUCTOR_LIMIT))
+        self.aftermath.before_exit()
         if (
             self.context.leaks.any_stuck()
             or self.hooks.still_running()
@@ -308,6 +368,19 @@ class Process:
             or (world is not None and world.is_being_torn_down())
         ):
             self.exit.bound(timing.FINALIZE_LIMIT)
+
+    def _leave_groups_to_torch(self) -> None:
+        """Their destructors wait for their work, and a quiet watchdog would let them for ever."""
+        broken = self.watchdog.breakage()
+        if (limit := self.watchdog.release_all()) is None:
+            return
+        if broken:
+            self.exit.note(ending=1)
+            self.exit.bound(timing.FINALIZE_LIMIT)
+            return
+        idle = BackgroundCall(self.clock, "drain", self.torch.synchronize)
+        if not self.clock.after(timing.DRAIN_LOOK).wait(idle.ended):
+            self.exit.bound(limit + timing.FINALIZE_LIMIT)
 
 
 _process = Process(Context())

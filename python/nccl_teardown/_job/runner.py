@@ -163,4 +163,5 @@ def _run_child(bootstrap: Callable[[], int], child: Any, settings: Settings) -> 
     if not (lifetimes and process.is_forked and process.is_current()):
         return code  # A spawned child goes on to atexit.
     lifetimes[0].finish()
+    process.aftermath.before_exit()
     return code or process.exit.code_in_place_of_0()

@@ -59,7 +59,8 @@ def _track(future: Any, outcome: Callable[[], object], name: str, timeout: float
         process.clock.never().poll(future.done)
         outcome()
 
-    hook = process.add_hook(Work(name, wait, timeout=timeout, always=True, is_save=True))
+    work = Work(name, wait, timeout=timeout, always=True, is_save=True, is_done=future.done)
+    hook = process.add_hook(work)
 
     def forget_if_saved(done: Any) -> None:
         if _succeeded(done) and not hook.started:

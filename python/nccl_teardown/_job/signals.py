@@ -1,4 +1,4 @@
-"""SIGTERM: the program's own handler still runs, and the end comes in time even if it cannot."""
+"""SIGTERM and SIGHUP: the program's handler still runs, and the end comes in time if it cannot."""
 
 from __future__ import annotations
 
@@ -8,20 +8,21 @@ import signal
 import threading
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, Protocol
+from typing import Protocol
 
 from .. import _core
 from .._base import timing
 from .._base.background_call import BackgroundCall
 from .._base.clock import Deadline, Latch
-from .._base.patching import Function, Patches
-from .._base.stop import SIGTERM, Notice
+from .._base.patching import Function
+from .._base.stop import PREEMPTING, SIGTERM, Notice
 from .._errors import describe, exit_code
 from .._report import log
 from .._world.context import Context
-from .exit_status import SIGTERM_EXIT_CODE, ExitStatus
+from .exit_status import ExitStatus
 from .holds import Holds
 from .options import Options
+from .signal_chain import SignalChain
 
 
 class Preemptible(Protocol):
@@ -52,14 +53,13 @@ class SigtermHandler:
         self._context, self._clock, self._hurry = context, context.clock, context.hurry
         self._exit, self._device, self._awaits_save = exit_status, device, awaits_save
         self._jobs: list[Preemptible] = []
-        self._patches = Patches()
-        self._set_handler: Function = signal.signal
-        self._theirs: Any = signal.SIG_DFL
+        self._chain = SignalChain(self._handle, self._tell_native_timer)
         self._handled, self._removed = Latch[None](), Latch[None]()
         self._side_call: BackgroundCall[None] | None = None
-        self._called_from_side = self._handed_back = False
+        self._called_from_side: int | None = None  # The signal for which that was done.
+        self._handed_back = False
         self._signal_mask: set[int | signal.Signals] = set()
-        self._holds, self._held = Holds(self._clock), Latch[None]()
+        self._holds, self._held = Holds(self._clock), dict[int, None]()
         self._paused = Latch[None]()  # Interrupts the watcher when a hold begins.
         self._injected: list[BaseException] = []
         # The exit that the signal asked for. A job that is ending keeps it here until it is done.
@@ -73,16 +73,12 @@ class SigtermHandler:
             self._jobs = [*self._jobs, job]
             self._tell_native_timer()
             return
-        self._set_handler, theirs = signal.signal, signal.getsignal(signal.SIGTERM)
-        if theirs is None:  # It was set from C, so it cannot be chained.
-            return
-        _core.forget_sigterm()
+        for number in PREEMPTING:
+            _core.forget_signal(number)
         self._handled, self._removed, self._asked = Latch(), Latch(), None
         self._side_call, self._signal_mask = None, signal.pthread_sigmask(signal.SIG_BLOCK, ())
         self._jobs = [job]
-        self._chain(theirs)
-        self._patches.wrap(signal, "signal", self._signal)
-        self._patches.wrap(signal, "getsignal", self._getsignal)
+        self._chain.install()
         removed = self._removed
         BackgroundCall(self._clock, "sigterm", lambda: self._watch(removed))
 
@@ -92,7 +88,8 @@ class SigtermHandler:
             return None
         if self._jobs == [job]:
             self.restore()
-            _core.acknowledge_sigterm()
+            for number in PREEMPTING:
+                _core.acknowledge_signal(number)
             self._hurry.lapse()
         else:
             self._jobs = [other for other in self._jobs if other is not job]
@@ -104,20 +101,17 @@ class SigtermHandler:
         if self._jobs:
             self._removed.set(None)
             self._paused.set(None)
-            self._patches.undo()
-            ours = signal.getsignal(signal.SIGTERM) == self._handle
-            if ours and self._context.system.can_handle_signals():
-                self._set_handler(signal.SIGTERM, self._theirs)
+            self._chain.restore(can_set_handlers=self._context.system.can_handle_signals())
             self._jobs = []
 
     def exit_asked_for(self) -> SystemExit | None:
         return self._asked if self._jobs else None
 
-    def owe_exit(self, asked: SystemExit, end: Deadline) -> None:
+    def owe_exit(self, asked: SystemExit, notice: Notice) -> None:
         """For an exit that another exception kept from being raised. It comes when the program
-        enters a guard again, or else at `end`."""
+        enters a guard again, or else at the notice's end."""
         self._owed = [asked]
-        self._bound_exit(end)
+        self._bound_exit(notice)
 
     def raise_owed_exit(self) -> None:
         if self._owed:
@@ -128,12 +122,17 @@ class SigtermHandler:
         jobs = self._jobs
         if self._injected or self.is_held():
             return None
-        if jobs and (age := _core.sigterm_age()) >= 0:
-            limit = jobs[-1].options.preempt_timeout
+        if jobs and (number := self._signal_that_came()):
+            limit, age = jobs[-1].options.preempt_timeout, _core.signal_age(number)
             end = self._clock.after(limit - min(age, self._holds.seconds_since_last()))
             reserve = min(limit * timing.ABORT_SHARE, timing.ABORT_RESERVE)
-            self._hurry.notice.set(Notice(end.shifted(-reserve), end))
+            self._hurry.notice.set(Notice(end.shifted(-reserve), end, number))
         return self._hurry.notice.value
+
+    def _signal_that_came(self) -> signal.Signals | None:
+        """Of several, the first that ends the process, or else the first."""
+        came = [number for number in self._chain.theirs if _core.signal_age(number) >= 0]
+        return max(came, key=lambda n: (self._is_fatal(n), _core.signal_age(n)), default=None)
 
     # Saves.
 
@@ -157,70 +156,56 @@ class SigtermHandler:
         return release
 
     def deliver_held(self) -> None:
-        if self._held.is_set and not self.is_held():
-            self._held = Latch()
-            os.kill(os.getpid(), signal.SIGTERM)
+        for number in () if self.is_held() else tuple(self._held):
+            if self._held.pop(number, False) is None:
+                os.kill(os.getpid(), number)
 
     def interrupt_main_thread(self, error: BaseException) -> bool:
         """Raises `error` there, even in a sleep. False if that thread does not take it."""
         jobs = self._jobs
-        if not jobs or self._theirs == signal.SIG_IGN or jobs[-1].is_left_to_atexit():
+        ignored = self._chain.theirs.get(signal.SIGTERM, signal.SIG_IGN) == signal.SIG_IGN
+        if not jobs or ignored or jobs[-1].is_left_to_atexit():
             return False
         self._injected = [error]
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
-        _core.acknowledge_sigterm()
+        _core.acknowledge_signal(signal.SIGTERM)
         return self._clock.after(timing.BLOCKED_MAIN_THREAD).poll(lambda: not self._injected)
 
     # The handler.
 
-    def _is_fatal(self) -> bool:
+    def _is_fatal(self, number: signal.Signals) -> bool:
         """Whether the process is to end even if the program's handler returns."""
         binding = any(job.options.preempt_is_binding for job in self._jobs)
-        return binding or not callable(self._theirs)
+        return binding or not callable(self._chain.theirs[number])
 
     def _tell_native_timer(self) -> None:
-        if jobs := self._jobs:
-            limit = jobs[-1].options.preempt_timeout if self._is_fatal() else timing.FOREVER
-            _core.watch_sigterm(limit + self._holds.remaining(), self._theirs == signal.SIG_DFL)
-
-    def _chain(self, theirs: Any) -> None:
-        self._set_handler(signal.SIGTERM, theirs if theirs == signal.SIG_IGN else self._handle)
-        self._theirs = theirs
-        self._tell_native_timer()
-
-    def _signal(self, original: Function, signalnum: int, handler: Any) -> Any:
-        valid = callable(handler) or handler in (signal.SIG_DFL, signal.SIG_IGN)
-        if signalnum != signal.SIGTERM or not valid:
-            return original(signalnum, handler)
-        previous = self._theirs
-        self._chain(handler)
-        return previous
-
-    def _getsignal(self, original: Function, signalnum: int) -> Any:
-        handler = original(signalnum)
-        return self._theirs if handler == self._handle else handler
+        jobs = self._jobs
+        for number, theirs in self._chain.theirs.items() if jobs else ():
+            limit = jobs[-1].options.preempt_timeout if self._is_fatal(number) else timing.FOREVER
+            _core.watch_signal(number, limit + self._holds.remaining(), theirs == signal.SIG_DFL)
 
     def _handle(self, signalnum: int, frame: FrameType | None) -> None:
-        if self._injected:
-            _core.forget_sigterm()
+        if self._injected and signalnum == signal.SIGTERM:
+            _core.forget_signal(signalnum)
             raise self._injected.pop()
-        _core.acknowledge_sigterm()
+        _core.acknowledge_signal(signalnum)
         if self.is_held():
-            self._held.set(None)
+            self._held[signalnum] = None
             return
         self.notice()
-        job, theirs = self._jobs[-1] if self._jobs else None, self._theirs
+        job = self._jobs[-1] if self._jobs else None
+        theirs = self._chain.theirs[signal.Signals(signalnum)]
         if job and job.is_left_to_atexit() and not callable(theirs):
             return  # Python would ignore a SystemExit now, so the watcher ends the process.
         self._handled.set(None)
-        if self._called_from_side:
-            self._called_from_side = False
+        if self._called_from_side == signalnum:
+            self._called_from_side = None
             return
         try:
             if callable(theirs):
                 theirs(signalnum, frame)
             elif self._asked is None:  # A second signal must not cut the first one's end short.
-                self._asked = SystemExit(SIGTERM_EXIT_CODE)
+                self._asked = SystemExit(128 + signalnum)
                 raise self._asked
         except SystemExit as request:
             if not (job and job.defers_exits()):
@@ -236,37 +221,40 @@ class SigtermHandler:
             self.deliver_held()  # If a save has run out of time.
             self._paused = paused = Latch[None]()
             if (jobs := self._jobs) and (notice := self.notice()):
-                _core.acknowledge_sigterm()
-                self._see_it_through(notice.end, jobs[-1].options.preempt_timeout, paused)
+                for number in PREEMPTING:
+                    if _core.signal_age(number) >= 0:
+                        _core.acknowledge_signal(number)
+                self._see_it_through(notice, jobs[-1].options.preempt_timeout, paused)
 
-    def _see_it_through(self, end: Deadline, limit: float, paused: Latch[None]) -> None:
+    def _see_it_through(self, notice: Notice, limit: float, paused: Latch[None]) -> None:
         def at(share: float) -> Deadline:
-            return end.shifted((share - 1) * limit)
+            return notice.end.shifted((share - 1) * limit)
 
-        theirs, fatal = self._theirs, self._is_fatal()
+        number, usual_code = notice.number, 128 + notice.number
+        theirs, fatal = self._chain.theirs[number], self._is_fatal(number)
         if fatal:
-            self._bound_exit(end)
+            self._bound_exit(notice)
         patience = at(timing.HANDLER_SHARE)
         if not callable(theirs):
             patience = patience.within(timing.BLOCKED_MAIN_THREAD)
         if not patience.wait(self._handled, paused):
-            code: int | None = SIGTERM_EXIT_CODE
+            code: int | None = usual_code
             if callable(theirs):
-                code = self._call_from_side(theirs, at(timing.SIDE_HANDLER_SHARE), paused)
+                code = self._call_from_side(number, theirs, at(timing.SIDE_HANDLER_SHARE), paused)
             given_up = at(timing.BLOCKED_SHARE)
             if code is not None or (fatal and not given_up.wait(self._handled, paused)):
-                log(logging.WARNING, None, "SIGTERM came while the main thread was blocked")
-                self._end_job(end, SIGTERM_EXIT_CODE if code is None else code, overdue=False)
+                log(logging.WARNING, None, f"{number.name} came while the main thread was blocked")
+                self._end_job(notice, usual_code if code is None else code, overdue=False)
         if at(timing.LAST_SHARE if fatal else timing.LAPSE_SHARE).wait(paused):
             return
         if fatal:
-            log(logging.ERROR, None, f"still running {limit:g} s after SIGTERM")
-            self._end_job(end, SIGTERM_EXIT_CODE, overdue=True)
+            log(logging.ERROR, None, f"still running {limit:g} s after {number.name}")
+            self._end_job(notice, usual_code, overdue=True)
         elif (error := self._handlers_own_error()) is not None and not self._handled.is_set:
-            self._end_job(end, exit_code(error), overdue=False)
+            self._end_job(notice, exit_code(error), overdue=False)
         elif not any(job.defers_exits() for job in self._jobs):  # The program has chosen to go on.
             self._handled, self._side_call = Latch(), None
-            _core.forget_sigterm()
+            _core.forget_signal(number)
             self._hurry.lapse()
         elif limit == timing.PREEMPT_TIMEOUT and self._awaits_save():
             # Python would finish this save, and the default only guesses when SIGKILL comes.
@@ -281,27 +269,27 @@ class SigtermHandler:
         wrong_thread = isinstance(error, ValueError | RuntimeError) and "thread" in describe(error)
         return None if wrong_thread else error
 
-    def _bound_exit(self, end: Deadline) -> None:
-        self._exit.note(preempted=True)
-        self._exit.bound(end.remaining())
+    def _bound_exit(self, notice: Notice) -> None:
+        self._exit.note(preempted=True, preempted_by=notice.number)
+        self._exit.bound(notice.end.remaining())
 
-    def _end_job(self, end: Deadline, code: int, *, overdue: bool) -> None:
-        self._bound_exit(end)
+    def _end_job(self, notice: Notice, code: int, *, overdue: bool) -> None:
+        self._bound_exit(notice)
         if jobs := self._jobs:
             jobs[-1].end_for_sigterm(code, overdue=overdue)
 
     def _call_from_side(
-        self, theirs: Function, deadline: Deadline, paused: Latch[None]
+        self, number: signal.Signals, theirs: Function, deadline: Deadline, paused: Latch[None]
     ) -> int | None:
         """Runs the program's handler on a side thread. Returns the exit code that it asked for."""
 
         def handle() -> None:
             signal.pthread_sigmask(signal.SIG_SETMASK, self._signal_mask)
             self._context.torch.try_to_bind(self._device())
-            theirs(signal.SIGTERM, self._context.system.place_of(threading.main_thread()).frame)
+            theirs(number, self._context.system.place_of(threading.main_thread()).frame)
 
         if self._side_call is None:  # Otherwise it has been making a save.
-            self._called_from_side, self._handed_back = True, False
+            self._called_from_side, self._handed_back = number, False
             self._side_call = BackgroundCall(self._clock, "handler", handle)
         call = self._side_call
         deadline.wait(call.ended, paused)
@@ -309,9 +297,9 @@ class SigtermHandler:
             return exit_code(call.error)
         if call.error is not None and not self._handed_back:
             # The wrong thread may be the cause, so Python gets to call it as it would without us.
-            log(logging.WARNING, None, f"the SIGTERM handler raised {describe(call.error)}")
+            log(logging.WARNING, None, f"the {number.name} handler raised {describe(call.error)}")
             self._handed_back, was_skipped = True, not self._called_from_side
-            self._called_from_side = False
+            self._called_from_side = None
             if was_skipped:
-                os.kill(os.getpid(), signal.SIGTERM)
+                os.kill(os.getpid(), number)
         return None

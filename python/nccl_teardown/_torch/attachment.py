@@ -12,7 +12,7 @@ from .._base.patching import Function, Patches
 from .._errors import describe
 from .._report import log
 from . import registries, stores
-from .registries import C10D, Store
+from .registries import C10D, Backend, Store
 
 _SAVERS = {
     "_async_thread_executor": "_ThreadBasedAsyncCheckpointExecutor",
@@ -42,6 +42,51 @@ def watch_groups(patches: Patches, destroy: Function, world_changed: Callable[[]
         patches.wrap(c10d, "_update_default_pg", update)
 
     patches.when_imported(C10D, attach)
+
+
+def watch_new_groups(patches: Patches, around: Callable[[Callable[[], Any]], Any]) -> None:
+    """Makes each function that builds a group's backends go through `around(make)`."""
+
+    def create(original: Function, *args: Any, **kwargs: Any) -> Any:
+        return around(lambda: original(*args, **kwargs))
+
+    def attach(c10d: ModuleType) -> None:
+        patches.wrap(c10d, "_new_process_group_helper", create)
+        for name in ("split_group", "shrink_group"):
+            if hasattr(c10d, name):
+                patches.wrap(c10d, name, create)
+
+    patches.when_imported(C10D, attach)
+
+
+def watch_frees(patches: Patches, freeing: Callable[[list[Backend]], None]) -> None:
+    """Calls `freeing(backends)` before anyone aborts or shuts down a group or a backend."""
+
+    def tell(target: Any) -> None:
+        with _kept_from_torch("follow the end of a group"):
+            freeing(registries.backends_of(target) if registries.is_group(target) else [target])
+
+    # For a Python subclass, pybind11 takes these for overrides. It knows that the C++ method is
+    # wanted only if the calling frame has the method's name, and the object as its first argument.
+    def for_abort(original: Function) -> Function:
+        def abort(self: Any, *args: Any, **kwargs: Any) -> Any:
+            tell(self)
+            return original(self, *args, **kwargs)
+
+        return abort
+
+    def for_shutdown(original: Function) -> Function:
+        def shutdown(self: Any, *args: Any, **kwargs: Any) -> Any:
+            tell(self)
+            return original(self, *args, **kwargs)
+
+        return shutdown
+
+    for class_name in ("ProcessGroup", "Backend", "ProcessGroupNCCL"):
+        owner = getattr(registries.native(), class_name)
+        for name, make in (("abort", for_abort), ("shutdown", for_shutdown)):
+            if name in vars(owner):
+                patches.replace(owner, name, make)
 
 
 def watch_async_saves(patches: Patches, started: Callable[[Any], None]) -> None:

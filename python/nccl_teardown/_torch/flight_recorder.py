@@ -3,30 +3,84 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import json
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
+from .. import _core
+from . import registries
+from .libraries import gpu_library
 from .registries import native
 from .target import Kind, Target
 
+Entry = dict[str, Any]
 
-def pending_work() -> dict[str, str]:
-    """The first unfinished operation of each group that has one, by the group's name."""
-    dumps: list[Callable[[], bytes]] = [
-        lambda: native()._dump_nccl_trace_json(True, True),
-        lambda: native()._dump_fr_trace_json(True, True, backend="nccl2"),
-        lambda: native()._dump_fr_trace_json(True, True, backend="nccl"),
-    ]
-    pending: dict[str, str] = {}
-    for dump in dumps:
-        try:
-            entries = json.loads(dump()).get("entries", [])
-        except (AttributeError, TypeError, RuntimeError):  # Not in this version.
-            continue
+
+def _classic_dump(only_active: bool) -> bytes | str:
+    """torch's own binding would hold the GIL while it queries CUDA events."""
+    dump = _core.flight_records(gpu_library(), only_active)
+    return native()._dump_nccl_trace_json(True, only_active) if dump is None else dump
+
+
+def _dump(backend: str, only_active: bool) -> bytes:
+    return bytes(native()._dump_fr_trace_json(True, only_active, backend=backend))
+
+
+def _entries(dump: Callable[[bool], bytes | str], *, only_active: bool) -> list[Entry]:
+    try:
+        return list(json.loads(dump(only_active)).get("entries", []))
+    except (AttributeError, TypeError, RuntimeError):  # Not in this version.
+        return []
+
+
+def _unfinished_classic() -> list[Entry]:
+    """The sends and receives of a batch never complete. One more entry, with the last one's
+    op_id, stands for them all."""
+    active = _entries(_classic_dump, only_active=True)
+    if not any(entry["is_p2p"] for entry in active):
+        return active
+    unfinished: dict[tuple[int, int], list[Entry]] = {}
+    for entry in _entries(_classic_dump, only_active=False):
+        members = unfinished.setdefault((entry["pg_id"], entry["p2p_seq_id"]), [])
+        if entry["state"] != "completed":
+            members.append(entry)
+        elif members and members[-1]["is_p2p"] and members[-1]["op_id"] == entry["op_id"]:
+            members[:] = [member for member in members if not member["is_p2p"]]
+    return sorted(itertools.chain(*unfinished.values()), key=lambda entry: entry["record_id"])
+
+
+class Records:
+    """The seam owns it. Any thread may call.
+
+    torch keeps the entries of a group that is gone, and a later group can have its name.
+    """
+
+    def __init__(self) -> None:
+        self._world_ended = 0
+        self._group_ended: dict[str, int] = {}
+
+    def forget(self, names: Iterable[str]) -> None:
+        self._group_ended.update(dict.fromkeys(names, time.time_ns()))
+
+    def forget_world(self) -> None:
+        self._world_ended, self._group_ended = time.time_ns(), {}
+
+    def pending_work(self) -> dict[str, str]:
+        """The first unfinished operation of each group that has one, by the group's name. Can
+        block for ever."""
+        entries = _unfinished_classic()
+        for backend in ("nccl2", "nccl"):
+            entries += _entries(functools.partial(_dump, backend), only_active=True)
+        pending: dict[str, str] = {}
         for entry in entries:
-            if entry["state"] != "completed":
-                pending.setdefault(entry["process_group"][0], entry.get("profiling_name", ""))
-    return pending
+            name = entry["process_group"][0]
+            is_current = entry["time_created_ns"] > self._group_ended.get(name, self._world_ended)
+            if is_current and entry["state"] != "completed":
+                pending.setdefault(name, entry.get("profiling_name", ""))
+        return pending
 
 
 def idle_gloo_groups(targets: Sequence[Target]) -> set[str]:
@@ -67,3 +121,13 @@ def recorded_error(target: Target) -> str | None:
             if name != "SUCCESS":
                 return name
     return None
+
+
+def was_aborted(target: Target) -> bool:
+    """Whether its classic backend was aborted before, which records no error. Can block for
+    ever."""
+    for _, backend in target.backends:
+        if registries.is_instance(backend, "ProcessGroupNCCL"):
+            known = _core.TorchBackend.of(gpu_library(), backend)
+            return known is not None and known.was_aborted()
+    return False

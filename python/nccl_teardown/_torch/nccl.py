@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
-import os
-import sys
 import threading
 from collections.abc import Callable
 
 from .. import _core
 from .._base import timing
 from .._errors import NcclError, NcclResult
+from .libraries import gpu_library, path_of
 from .registries import Backend, Group, c10d, need
+from .watchdogs import is_reconfigurable
 
 _LOG_ERRORS_ONLY = 2
 
 
-def _library_path(name: str) -> str:
-    return os.path.join(sys.modules["torch"].__path__[0], "lib", name)
-
-
 def library() -> _core.Library | None:
     """The NCCL that torch calls. None if torch has linked it statically and hidden it."""
-    rocm = sys.modules["torch"].version.hip
     try:
-        return _core.Library.bind(_library_path("libtorch_hip.so" if rocm else "libtorch_cuda.so"))
+        return _core.Library.bind(gpu_library())
     except RuntimeError:
         return None
 
@@ -56,6 +52,9 @@ def free_nccl2(
     groups from raising their abort flags. Inside an NCCL group the call only raises the flag and
     queues the free, which then runs here, outside the mutex.
     """
+    if abort and is_reconfigurable(backend):
+        _revoke_and_free(backend, begun)
+        return
     if library is None or not library.aborts_in_two_phases:
         free_classic(backend, abort=abort, begun=begun)
         return
@@ -71,10 +70,22 @@ def free_nccl2(
         _mark_finalized(backend, log_level_lock)
 
 
+def _revoke_and_free(backend: Backend, begun: Callable[[], None]) -> None:
+    """With enable_reconfigure, abort() only stops the work and keeps the communicator."""
+    try:
+        backend.abort()
+    finally:
+        begun()
+    with contextlib.suppress(RuntimeError):  # It reports the revoked work, after the free.
+        backend.shutdown()
+    if hasattr(backend, "_comm_ptr") and backend._comm_ptr():
+        raise RuntimeError("torch has revoked the communicator, but not freed it")
+
+
 @functools.cache
 def _log_level() -> ctypes.c_int:
     try:
-        c10 = ctypes.CDLL(_library_path("libc10.so"))
+        c10 = ctypes.CDLL(path_of("libc10.so"))
         return ctypes.c_int.in_dll(c10, "FLAGS_caffe2_log_level")
     except (OSError, ValueError):
         return ctypes.c_int()

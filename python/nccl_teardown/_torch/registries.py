@@ -118,6 +118,9 @@ def forget(doomed: Iterable[Group], *, whole_world: bool) -> list[object]:
     recorders = getattr(module._world, "pg_flight_recorder_hooks", {})
     held: list[object] = []
     for group in doomed:
+        if comms := _torchcomms_of(backends_of(group)):
+            module._world.comms[:] = [c for c in module._world.comms if c not in comms]
+            held += comms
         name = registry("pg_names").get(group)
         held += [registry(table).pop(group, None) for table in _BY_GROUP]
         held.append(recorders.pop(group, None))
@@ -133,11 +136,32 @@ def forget(doomed: Iterable[Group], *, whole_world: bool) -> list[object]:
     return held
 
 
+def _torchcomms_of(backends: Iterable[Backend]) -> list[Any]:
+    """Up to torch 2.14, a backend can wrap a torchcomms communicator, which has a registry too."""
+    registered = getattr(c10d()._world, "comms", ())
+    wrapped = [b.get_comm() for b in backends if registered and hasattr(b, "get_comm")]
+    return [comm for comm in wrapped if comm in registered]
+
+
+def finalize_torchcomms(backend: Backend) -> None:
+    """What torch does before such a backend's shutdown(). Can block for ever."""
+    for comm in _torchcomms_of([backend]):
+        comm.finalize()
+
+
+def has_team_pools() -> bool:
+    return hasattr(native(), "_release_nvshmem_team_pool")
+
+
+def release_team_pools(names: Iterable[str]) -> None:
+    """NVSHMEM's. torch does this before a destroy, but after an abort: it waits for the device."""
+    for name in names if has_team_pools() else ():
+        native()._release_nvshmem_team_pool(name)
+
+
 def release_extras(names: Iterable[str], held: Iterable[object]) -> None:
-    """What newer versions of torch also do for a destroyed group. May wait for the device."""
+    """What newer versions of torch also do for a group that is gone. May wait for the device."""
     for item in held:
         if is_instance(item, "FlightRecorderHook") and hasattr(item, "remove"):
             item.remove()
-    if release := getattr(native(), "_release_nvshmem_team_pool", None):
-        for name in names:
-            release(name)
+    release_team_pools(names)

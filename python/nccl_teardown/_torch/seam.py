@@ -5,9 +5,20 @@ from __future__ import annotations
 import threading
 
 from .. import _core
-from . import attachment, devices, flight_recorder, gloo, graphs, nccl, registries, stock_peers
+from . import (
+    attachment,
+    calls,
+    devices,
+    flight_recorder,
+    gloo,
+    graphs,
+    nccl,
+    registries,
+    stock_peers,
+)
 from .stores import WorldStore, has_other_clients, with_prefix
 from .target import Target
+from .watchdogs import Watchdogs
 
 
 class Torch:
@@ -21,7 +32,11 @@ class Torch:
     is_communicating = staticmethod(registries.is_communicating)
     check_support = staticmethod(registries.check_support)
     forget = staticmethod(registries.forget)
+    finalize_torchcomms = staticmethod(registries.finalize_torchcomms)
+    has_team_pools = staticmethod(registries.has_team_pools)
+    release_team_pools = staticmethod(registries.release_team_pools)
     release_extras = staticmethod(registries.release_extras)
+    calls_in_progress = staticmethod(calls.in_progress)
     target_of = staticmethod(Target.of)
     leak = staticmethod(_core.leak)
 
@@ -29,11 +44,11 @@ class Torch:
     has_other_clients = staticmethod(has_other_clients)
     with_prefix = staticmethod(with_prefix)
 
-    current_device = staticmethod(devices.current)
     bind = staticmethod(devices.bind)
     try_to_bind = staticmethod(devices.try_to_bind)
     synchronize = staticmethod(devices.synchronize_all)
-    pending_work = staticmethod(flight_recorder.pending_work)
+    device_is_dead = staticmethod(devices.is_dead)
+    was_aborted = staticmethod(flight_recorder.was_aborted)
     recorded_error = staticmethod(flight_recorder.recorded_error)
     collectives_started = staticmethod(flight_recorder.collectives_started)
     idle_gloo_groups = staticmethod(flight_recorder.idle_gloo_groups)
@@ -48,9 +63,19 @@ class Torch:
     stock_peer_waits = staticmethod(stock_peers.waiting_in_destroy)
 
     watch_groups = staticmethod(attachment.watch_groups)
+    watch_new_groups = staticmethod(attachment.watch_new_groups)
+    watch_frees = staticmethod(attachment.watch_frees)
     watch_async_saves = staticmethod(attachment.watch_async_saves)
     watch_init = staticmethod(attachment.watch_init)
 
     def __init__(self) -> None:
         # Held while torch's C++ log level, which is one for the process, is changed.
         self.log_level_lock = threading.Lock()
+        self.watchdogs, self.records = Watchdogs(), flight_recorder.Records()
+        self._current_device = devices.CurrentDevice()
+
+    def current_device(self, training_device: int | None = None) -> int | None:
+        return self._current_device(training_device)
+
+    def pending_work(self) -> dict[str, str]:
+        return self.records.pending_work()

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
+import os
 import socket
 import time
 from datetime import timedelta
@@ -54,6 +56,11 @@ def has_other_clients(server: Store) -> bool:
     return count > 1
 
 
+def is_local(own: str, peer: str) -> bool:
+    """Whether the two ends of a connection, by their addresses, are on one machine."""
+    return own == peer or peer.removeprefix("::ffff:").startswith("127.")
+
+
 class WorldStore:
     """The store that torch gave one world. Holding this keeps its server or its file alive.
 
@@ -67,8 +74,18 @@ class WorldStore:
         base = base_of(shared)
         self._address = (base.host, base.port) if isinstance(base, dist.TCPStore) else None
         self._stand_in: str | None = None
+        self._is_on_this_machine = True  # Until a connection shows otherwise.
         self.has_connections = self._address is not None
         self.path: str | None = base.path if isinstance(base, dist.FileStore) else None
+        # The same on all ranks, and known without a request.
+        place = self._address or self.path or os.getpid()
+        self.job_name = hashlib.blake2b(repr(place).encode(), digest_size=8).hexdigest()
+        # torchrun's agent outlives its ranks, unless it has failed or been killed.
+        self.is_launchers = (
+            os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+            and self._address is not None
+            and str(self._address[1]) == os.environ.get("MASTER_PORT")
+        )
 
     @classmethod
     def of(cls, world: Group) -> WorldStore | None:
@@ -78,7 +95,8 @@ class WorldStore:
         return cls(store) if is_used_by(backend) else None
 
     def is_hosted_here(self) -> bool:
-        return self._address is not None and self._address[1] in _core.listening_ports()
+        port = self._address[1] if self._address and self._is_on_this_machine else None
+        return port is not None and port in _core.listening_ports()
 
     def server_started_by_torch(self) -> Store | None:
         """What to hold to keep the server alive, if init_process_group started it here."""
@@ -93,7 +111,8 @@ class WorldStore:
         # torch would retry a dead server for the store's whole timeout, with a trace each time. So
         # a plain socket asks first, and asks again in case the server dies just after that.
         clock, pause = Clock(), timing.CONNECT_LOOK
-        socket.create_connection(self._address, timing.CONNECT_LIMIT).close()
+        with socket.create_connection(self._address, timing.CONNECT_LIMIT) as probe:
+            self._is_on_this_machine = is_local(probe.getsockname()[0], probe.getpeername()[0])
         call = BackgroundCall(clock, "connect", self._new_client)
         while not clock.after(pause).wait(call.ended):
             socket.create_connection(self._address, timing.CONNECT_LIMIT).close()

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 
 from .._base.clock import Deadline
 from .._base.stop import Cause
-from .membership import Membership
+from .membership import WORLD, Membership
 from .messages import Action, Message
 
 # These ride on a counter, above the count, so that its last writer learns them without a request.
@@ -51,6 +51,9 @@ class Ballot:
         """Ends the ballot without waiting. Returns the verdict that stands."""
         verdict = self._member.write_once(self.verdict, proposal)
         self.open_gate()
+        is_mine = (verdict.rank, verdict.at) == (proposal.rank, proposal.at)
+        if self.name == WORLD and is_mine and not verdict.is_failure:
+            self._member.post(Action.LEFT)
         return verdict
 
     def verdict_on(self, group: str, verdict: Message) -> Message:

@@ -18,6 +18,7 @@ class Leaks:
     def __init__(self) -> None:
         self._frees: list[BackgroundCall[Any] | None] = []
         self._destructors: list[BackgroundCall[Any]] = []
+        self.doomed = False  # As in Report. Nothing undoes it.
 
     def add(self, free: BackgroundCall[Any] | None) -> None:
         """`free` may yet succeed. None stands for a backend whose free was never started."""

@@ -31,24 +31,34 @@ class Drain:
         self._clock, self._torch, self._device = context.clock, context.torch, device
         self._targets = [target for target in targets if target.uses_nccl]
         self._has_graphs: bool | None = None
-        self._idle = None
-        self.ended = Latch[float]()  # Set once the device is idle, or has an error.
-        if self._targets:
-            self._idle = BackgroundCall(self._clock, "drain", self._torch.synchronize)
-            self.ended = self._idle.ended
-        else:
-            self.ended.set(self._clock.now())
+        self._sync: BackgroundCall[None] | None = None
+        self._nothing_to_drain = Latch[float]()
+        self._nothing_to_drain.set(self._clock.now())
+
+    @property
+    def _idle(self) -> BackgroundCall[None] | None:
+        """The device is asked only when that is needed, since it spoils a graph capture."""
+        if self._sync is None and self._targets:
+            self._sync = BackgroundCall(self._clock, "drain", self._torch.synchronize)
+        return self._sync
+
+    @property
+    def ended(self) -> Latch[float]:
+        """Set once the device is idle, or has an error."""
+        return self._nothing_to_drain if self._idle is None else self._idle.ended
 
     def ends_at_once(self, deadline: Deadline) -> bool:
-        return self._idle is None or deadline.within(timing.IDLE_DEVICE).wait(self._idle.ended)
+        return deadline.within(timing.IDLE_DEVICE).wait(self.ended)
 
-    def work_in_flight(self, deadline: Deadline) -> bool:
-        if self._idle is None or self.ends_at_once(deadline):
-            return False
-        limit = deadline.within(timing.IDLE_DEVICE_BUSY_HOST)
+    def work_in_flight(self, deadline: Deadline, *, ask_device: bool) -> dict[str, str] | None:
+        """None if there is none. Otherwise what is on record, which can be nothing."""
+        ask_device |= self._sync is not None
+        if ask_device and self.ends_at_once(deadline):
+            return None
+        limit = deadline.within(timing.IDLE_DEVICE_BUSY_HOST if ask_device else timing.DRAIN_LOOK)
         pending = BackgroundCall(self._clock, "read-records", self._pending)
-        limit.wait(self._idle.ended, pending.ended)
-        return bool(pending.value) or not limit.wait(self._idle.ended)
+        limit.wait(pending.ended, self.ended if ask_device else Latch())
+        return pending.value or ({} if ask_device and not limit.wait(self.ended) else None)
 
     def is_busy(self) -> bool:
         """Whether any of the groups may have work left. Other work on the device does not count."""
@@ -63,13 +73,17 @@ class Drain:
         self._torch.try_to_bind(self._device)  # The flight recorder queries CUDA events.
         return self._torch.pending_work()
 
+    def _trouble(self, target: Target) -> Cause | None:
+        if error := self._torch.recorded_error(target):
+            return Cause(Reason.NCCL_ERROR, f"torch recorded {error}", None, target.name)
+        if self._torch.was_aborted(target):
+            return Cause(Reason.REQUESTED, "the program had aborted it", None, target.name)
+        return None
+
     def _look(self, idle: bool, deadline: Deadline) -> tuple[dict[str, Cause], dict[str, Cause]]:
         """The groups that have an error, and those that are busy."""
-        errors = {
-            target.key: Cause(Reason.NCCL_ERROR, f"torch recorded {error}", None, target.name)
-            for target in self._targets
-            if (error := self._torch.recorded_error(target))
-        }
+        self._torch.try_to_bind(self._device)
+        errors = {t.key: cause for t in self._targets if (cause := self._trouble(t))}
         if idle:
             return errors, {}
         pending = self._pending()

@@ -12,13 +12,22 @@ from .._base import timing
 from .._base.background_call import BackgroundCall
 from .._base.clock import Deadline, Latch
 from .._base.stop import Cause, StopSignal
-from .._errors import describe
+from .._errors import DEAD_CONTEXT, describe
 from .._report import Outcome, Reason, Result
 from .._torch.registries import Backend
 from .._torch.target import Kind, Target
 from .context import Context
 
+_HINTS = {
+    "shutdown()": "; a live CUDA graph, another stuck group or an absent peer can cause this",
+    "abort()": "; a live CUDA graph, another stuck group, or a kernel that no abort stops, such as "
+    "one of symmetric memory, can cause this, and so can a peer on this node that has not aborted",
+}
 _WORST_FIRST = [Outcome.ABANDONED, Outcome.FAILED, Outcome.ABORTED, Outcome.DESTROYED]
+
+
+class _DeadContextError(Exception):
+    """NCCL only logs the frees that fail on a dead context, and returns success."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +66,8 @@ class BackendFrees:
         self._grace_end, self._stop, self._hold_back = grace_end, stop, hold_back
         self._flag_deadline = context.clock.after(timing.FLAG_LIMIT)
         steps = [(t, kind, b, cause_for(t, kind)) for t in targets for kind, b in t.backends]
-        self._flags = {id(b): Latch[None]() for _, kind, b, c in steps if c and kind.is_nccl}
+        # Each holds the time from which that backend's abort flag is up.
+        self._flags = {id(b): Latch[Deadline]() for _, kind, b, c in steps if c and kind.is_nccl}
         self._frees: list[_Free] = []
         for target, kind, backend, cause in sorted(steps, key=lambda step: step[3] is None):
             call = None
@@ -66,13 +76,17 @@ class BackendFrees:
                 call = BackgroundCall(context.clock, "abort" if cause else "destroy", free)
             self._frees.append(_Free(target.key, kind, cause, call))
 
-    def _flag_is_up(self, backend: Backend) -> None:
-        """A free waits for the whole device, so none starts until every abort flag is up."""
-        if id(backend) in self._flags:
-            self._flags[id(backend)].set(None)
-        for flag in self._flags.values():
-            if not flag.is_set:
-                self._flag_deadline.wait(flag)
+    def _flag_is_up(self, backend: Backend, kind: Kind) -> None:
+        """A free waits for the whole device, so none starts until every abort flag is up.
+
+        The classic backend raises its flag and frees in one call, which it is about to make.
+        """
+        if (own := self._flags.get(id(backend))) is not None:
+            own.set(self._context.clock.after(timing.FLAG_LEAD * (kind is Kind.NCCL)))
+        if own is None or kind is not Kind.NCCL:
+            for flag in self._flags.values():
+                if self._flag_deadline.wait(flag) and flag.value is not None:
+                    flag.value.wait()
 
     def _free(
         self, target: Target, kind: Kind, backend: Backend, cause: Cause | None
@@ -92,21 +106,29 @@ class BackendFrees:
             )
         if kind is Kind.OTHER:
             torch.try_to_bind(self._device)
+            if not abort:
+                torch.finalize_torchcomms(backend)
             backend.abort() if abort else backend.shutdown()
             return cause
         bound = getattr(target.group.bound_device_id, "index", None)
-        try:
-            torch.bind(self._device if bound is None else bound)
-        except RuntimeError:  # CUDA is in an error state, and the abort is needed all the more.
-            abort, cause = True, cause or Cause(Reason.NCCL_ERROR, "CUDA is in an error state")
-        begun = functools.partial(self._flag_is_up, backend)
+        device = self._device if bound is None else bound
+        torch.try_to_bind(device)
+        begun = functools.partial(self._flag_is_up, backend, kind)
         if kind is Kind.NCCL2:
             torch.free_nccl2(backend, self._library, torch.log_level_lock, abort=abort, begun=begun)
         else:
             if not abort:
                 torch.wait_for_completion_hooks(target.group)
             torch.free_classic(backend, abort=abort, begun=begun)
+            # This watchdog outlives the free, and ends the process a minute after an error.
+            if torch.recorded_error(target) and torch.watchdogs.is_lethal(target.group):
+                self._context.leaks.doomed = True
+        if torch.device_is_dead(device):
+            raise _DeadContextError
         return cause
+
+    def device_is_dead(self) -> bool:
+        return any(f.call and isinstance(f.call.error, _DeadContextError) for f in self._frees)
 
     def wait(self, deadline: Deadline) -> bool:
         """Takes no stop signal: the frees are what a stop leads to, and nothing can undo them."""
@@ -132,9 +154,10 @@ class BackendFrees:
         if call is None:
             outcome, cause = Outcome.ABANDONED, Cause(Reason.DEADLINE, self._hold_back)
         elif ended is None:
-            hint = "; a live CUDA graph or another stuck group can cause this"
-            detail = f"still in {method}{hint if free.kind.is_nccl else ''}"
+            detail = f"still in {method}{_HINTS[method] if free.kind.is_nccl else ''}"
             outcome, cause = Outcome.ABANDONED, Cause(Reason.DEADLINE, detail)
+        elif isinstance(call.error, _DeadContextError):
+            outcome, cause = Outcome.FAILED, Cause(Reason.CALL_FAILED, DEAD_CONTEXT)
         elif call.error is not None:
             detail = f"{method} raised {describe(call.error)}"
             outcome, cause = Outcome.FAILED, Cause(Reason.CALL_FAILED, detail)

@@ -153,7 +153,8 @@ class Membership:
         cause = cause or Cause(Reason.REQUESTED)
         rank = self.rank if cause.rank is None else cause.rank
         now = self.clock.wall()
-        return Message(action, rank, cause.reason, cause.detail, now, cause.group, cause.operation)
+        about = (cause.group, cause.operation, cause.traceback)
+        return Message(action, rank, cause.reason, cause.detail, now, *about)
 
     def count(self, name: str, add: int = 0) -> int:
         return self.client.add(self.key(name), add)

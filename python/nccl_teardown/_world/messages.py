@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from .._base.stop import Cause
-from .._errors import one_line
+from .._errors import many_lines, one_line
 from .._report import Reason, TextEnum
 
 # Adding a field keeps the version, since readers ignore fields that they do not know.
 VERSION = 1
-MAX_BYTES = 32768
+MAX_BYTES = 65536
 
 
 class Action(TextEnum):
@@ -26,6 +27,7 @@ class Action(TextEnum):
     WAITING = "waiting"  # A rank is waiting for its peers, so they should give signs of life.
     GONE = "gone"  # A rank's process has ended or been replaced. That need not be a failure.
     SILENT = "silent"  # A rank has given no sign of life for a while.
+    LEFT = "left"  # Some ranks have stopped waiting and ended their world, with no failure.
     RECHECK = "recheck"  # Wakes the monitors, to see whether to stop or to change their epoch.
     CLOSED = "closed"  # No more news will come.
 
@@ -41,10 +43,11 @@ class Message:
     at: float = 0.0
     group: str | None = None
     operation: str | None = None
+    traceback: str = ""
 
     def encode(self) -> str:
         fields = {k: one_line(v) if type(v) is str else v for k, v in vars(self).items()}
-        return json.dumps({"version": VERSION, **fields})
+        return json.dumps({"version": VERSION, **fields, "traceback": many_lines(self.traceback)})
 
     @classmethod
     def decode(cls, data: bytes) -> Message:
@@ -65,6 +68,7 @@ class Message:
                         float(at),
                         None if group is None else _text(group),
                         None if operation is None else _text(operation),
+                        _text(fields.get("traceback", ""), many_lines),
                     )
         except (ValueError, TypeError, KeyError, RecursionError, OverflowError):
             pass
@@ -80,10 +84,10 @@ class Message:
 
     @property
     def cause(self) -> Cause:
-        return Cause(self.reason, self.text, self.rank, self.group, self.operation)
+        return Cause(self.reason, self.text, self.rank, self.group, self.operation, self.traceback)
 
 
-def _text(value: object) -> str:
+def _text(value: object, tame: Callable[[str], str] = one_line) -> str:
     if type(value) is not str:
         raise TypeError(value)
-    return one_line(value)
+    return tame(value)

@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import logging
+from collections.abc import Callable
 
 from .._base import timing
 from .._base.background_call import BackgroundCall
 from .._base.clock import Deadline, Latch
 from .._base.stop import Cause, StopSignal
-from .._errors import PeerFailedError, describe
+from .._errors import PeerFailedError, TeardownError, describe
 from .._report import Reason, log
 from .._torch.seam import Torch
 from .ballot import Ballot
 from .liveness import Liveness
-from .membership import EXPECTED, WORLD, WORLD_VERDICT, Membership
+from .membership import WORLD, WORLD_VERDICT, Membership
 from .messages import Action
 from .standstill import Standstill
 
-_HEARD = "failure/read"
+_AGENT_GONE = Cause(
+    Reason.STORE_LOST, "the store is gone, and so is the torchrun agent that ran it"
+)
 _STANDSTILL = Cause(Reason.PEER_MISSING, "every rank that has not finished is waiting for a peer")
+
+
+def as_error(failure: Cause) -> PeerFailedError | TeardownError:
+    """For a failure that arose elsewhere. With no rank, it arose outside the job."""
+    if failure.rank is None:
+        return TeardownError(failure.detail)
+    return PeerFailedError(failure.rank, failure.detail)
 
 
 class Monitor:
@@ -39,7 +48,9 @@ class Monitor:
         stop: StopSignal,
         usable: StopSignal,
         standstill: Standstill,
+        failed: Callable[[], None],
     ) -> None:
+        self._failed = failed  # Called once the stop signal is set. It must not block.
         self._torch, self._standstill = torch, standstill
         # A rank that will start no more collectives: it is gone, or has finished too early.
         self.departure = Latch[Cause]()
@@ -51,7 +62,7 @@ class Monitor:
         self._stopped = Latch[None]()
         self._stopped.set(None)
         self._named = Latch[None]()
-        self._signed_off = Latch[None]()
+        self._peers_have_left = False
         self._lease = self._clock.after(0)
         self._liveness: Liveness | None = None
         self._listener: BackgroundCall[None] | None = None
@@ -70,6 +81,11 @@ class Monitor:
         return not self._lease.shifted(
             timing.WATCH_RENEWAL + timing.LATE - timing.WATCH_LEASE
         ).passed()
+
+    def needs_store(self) -> bool:
+        """Whether losing the store means that the job has failed. An agent whose own ranks have
+        finished leaves after a while, and a rank that hosts the store may simply have ended."""
+        return self.since_init and self._member.client.is_launchers and not self._peers_have_left
 
     def start_late(self) -> None:
         """For a world that nothing guards, once its hooks need to hear of a peer's failure."""
@@ -131,7 +147,6 @@ class Monitor:
                     return
                 if news.is_failure:
                     self.learn(news.cause)
-                    self.say_farewell()
                     return
                 if news.action is Action.ABORTED:
                     self._usable.fail(news.cause)
@@ -141,11 +156,17 @@ class Monitor:
                     self._silent = (news.cause, self._clock.after(timing.WATCH_LEASE))
                 elif news.action is Action.WAITING:
                     self._renew_lease()
+                elif news.action is Action.LEFT:
+                    self._peers_have_left = True
                 elif news.action is Action.RECHECK and self.is_on:
                     joined = False
             except Exception as error:
                 # The first failure may be one connection's. The second is the store's.
-                if pause > timing.FIRST_RECONNECT and not warned and member.verdict is None:
+                lost = pause > timing.FIRST_RECONNECT and member.verdict is None
+                if lost and isinstance(error, ConnectionRefusedError) and self.needs_store():
+                    self.learn(_AGENT_GONE)
+                    return
+                if lost and not warned:
                     warned = True
                     text = (
                         f"peers' failures go unnoticed while the store is gone: {describe(error)}"
@@ -212,18 +233,10 @@ class Monitor:
 
     def learn(self, failure: Cause) -> None:
         """Sets the stop signal, and names a peer's failure once. Never blocks."""
-        if failure.rank not in (None, self._member.rank) and self._named.set(None):
-            error = PeerFailedError(failure.rank or 0, failure.detail)
-            log(logging.ERROR, self._member.rank, str(error))
+        if failure.rank != self._member.rank and self._named.set(None):
+            log(logging.ERROR, self._member.rank, str(as_error(failure)))
         self._stop.fail(failure)
-
-    def _sign_off(self, deadline: Deadline) -> None:
-        member = self._member
-        with contextlib.suppress(Exception):  # The store may have gone with the rank that failed.
-            if self._signed_off.set(None):
-                member.count(_HEARD, 1)
-            if member.client.is_hosted_here():
-                deadline.poll(lambda: member.count(_HEARD) >= member.count(EXPECTED))
+        self._failed()
 
     # These are for the end of a job.
 
@@ -231,10 +244,3 @@ class Monitor:
         """Posts this rank's failure. If another came first, that is the one that gets named."""
         call = BackgroundCall(self._clock, "post-failure", lambda: self._post(failure))
         self._stop.hurry.wait(self._clock.after(timing.POST_LIMIT), call.ended)
-
-    def say_farewell(self) -> None:
-        """After a failure, keeps the store's host until its peers have had time to read of it."""
-        hosting = self._member.client.is_hosted_here()
-        deadline = self._clock.after(timing.HOST_LINGER if hosting else timing.STORE_PATIENCE)
-        call = BackgroundCall(self._clock, "farewell", lambda: self._sign_off(deadline))
-        deadline.wait(call.ended)

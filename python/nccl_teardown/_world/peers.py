@@ -19,6 +19,7 @@ from .._torch.target import Target
 from .agreement import Agreement
 from .ballot import Ballot
 from .context import Context
+from .farewell import Farewell
 from .finished import FinishedRank
 from .handover import Handover
 from .membership import EXPECTED, WORLD, Membership
@@ -45,12 +46,14 @@ class Peers:
         size: int,
         training_place: Callable[[], Place | None] = lambda: None,
         device: Callable[[], int | None] = lambda: None,
+        failed: Callable[[], None] = lambda: None,
     ) -> None:
         self._clock, self._handover, self._stop = context.clock, handover, stop
         self._client = StoreClient(context.clock, store)
         self._member = Membership(context.clock, context.system, self._client, rank, size)
         standstill = Standstill(self._member, context.torch, training_place, device)
-        self.monitor = Monitor(self._member, context.torch, stop, usable, standstill)
+        self.monitor = Monitor(self._member, context.torch, stop, usable, standstill, failed)
+        self.farewell, self.job_name = Farewell(self._member), store.job_name
         self._context, self._finished = context, Latch[FinishedRank]()
         # A group's name can come back after it is destroyed, and then needs a new ballot.
         self._rounds: Counter[str] = Counter()
@@ -190,15 +193,19 @@ class Peers:
         verdict = self._member.verdict
         return not self._client.is_closed and (verdict is None or verdict.is_failure)
 
-    def wait_for_fatal_news(self) -> None:
-        """A peer that aborted the world over an exception may be about to say that it was fatal."""
+    def aborted_over(self) -> Cause | None:
+        """The exception over which the world was aborted, on this rank or another."""
         verdict = self._member.verdict
-        if (
-            self.monitor.is_on
-            and verdict
-            and verdict.is_failure
-            and verdict.rank != self._member.rank
-        ):
+        return verdict.cause if verdict is not None and verdict.is_failure else None
+
+    def wait_for_fatal_news(self) -> None:
+        """Call after the world's teardown. A peer that aborted over an exception may be about to
+        say that it was fatal, and the monitor may be about to find that the launcher's store is
+        gone."""
+        cause = self.aborted_over()
+        by_peer = cause is not None and cause.rank != self._member.rank
+        no_verdict = self._member.verdict is None and self.monitor.needs_store()
+        if self.monitor.is_on and (by_peer or no_verdict):
             self._stop.wait(self._clock.after(timing.FATAL_NEWS))
 
     def withdraw(self) -> Latch[float]:

@@ -30,6 +30,7 @@ class StoreClient:
         self._clock = clock
         self._store: WorldStore | None = store
         self._idle: list[Store] = []
+        self.is_launchers = store.is_launchers
 
     @property
     def store(self) -> WorldStore:

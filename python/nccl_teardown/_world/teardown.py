@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,10 +15,11 @@ from .._base.background_call import BackgroundCall
 from .._base.clock import Deadline, Latch
 from .._base.library import proxy_waker
 from .._base.stop import Cause, StopSignal
-from .._errors import describe
-from .._report import Outcome, Reason, Report, Result, log_escalations
+from .._errors import describe, traceback_of
+from .._report import Outcome, Reason, Report, Result, log, log_escalations
 from .._torch import graphs
 from .._torch.target import Kind, Target
+from . import stuck_threads
 from .agreement import Agreement
 from .context import Context
 from .decision import Decision, as_seen_by
@@ -60,6 +62,10 @@ class GroupTeardown:
         self.finished = Latch[None]()
         # The failure of a peer over which work in flight was aborted.
         self.aborted_for_peer: Cause | None = None
+        # What was lost to an abort that the program did not ask for, and is not told of.
+        self.discarded = ""
+        self._in_flight: dict[str, str] | None = None
+        self._logged = Latch[Report]()
         self.began = self._clock.now()
         self._report = Report(rank=rank)
         self._step = "start"
@@ -78,6 +84,13 @@ class GroupTeardown:
         notes, phases = list(report.notes), dict(report.phases)
         return dataclasses.replace(report, results=list(results), notes=notes, phases=phases)
 
+    def logged_report(self) -> Report:
+        """`report`, which the first call also logs."""
+        report = self.report()
+        if self._logged.set(report):
+            log_escalations(report)
+        return report
+
     @contextlib.contextmanager
     def _phase(self, name: str) -> Iterator[None]:
         self._step, start = name, self._clock.now()
@@ -90,7 +103,9 @@ class GroupTeardown:
         except BaseException as error:
             self._report.notes.append(f"the teardown itself failed: {describe(error)}")
         finally:
-            log_escalations(self.report())
+            report, told = self.logged_report(), self._logged.value
+            if told is not None and told.results != report.results:
+                log(logging.WARNING, self._rank, f"after the deadline, the {report}")
             self.finished.set(None)
 
     def _run(self, forget: Forget) -> None:
@@ -117,6 +132,8 @@ class GroupTeardown:
                 frees.wait(self._end)
             frees.record_leaks()
             results = [frees.result(target, self.began) for target in self._targets]
+            results = stuck_threads.account_for(self._context, self._targets, results, self._end)
+            self._note_losses(results, dead=frees.device_is_dead())
             self._report.results = results
         with self._phase("clear"):
             try:
@@ -167,6 +184,8 @@ class GroupTeardown:
         }
         wanted = {target.key for target in self._targets} - objections.keys()
         start, grace = self.began, request.budget.grace
+        if wanted:
+            drain.ends_at_once(self._clock.after(0))  # It runs beside the wait for peers.
         if agreement and wanted and request.peer_timeout is not None:
             with self._phase("peers"):
                 if not self._wait_for_late_ranks(agreement, drain, request.peer_timeout):
@@ -226,7 +245,8 @@ class GroupTeardown:
         if self.whole_world:
             against |= self._peers.earlier_objections(target.key for target in self._targets)
         share = (self._end.at - self._grace_end.at) / 4
-        slack = min(timing.STORE_PATIENCE, max(share, timing.SHORTEST_STORE_PATIENCE))
+        patience = timing.store_patience(max(target.size for target in self._targets))
+        slack = min(patience, max(share, timing.SHORTEST_STORE_PATIENCE))
         with self._phase("agree"):
             verdicts = agreement.settle(against, self._grace_end, slack)
         return Decision(self._rank, objections, undrained, verdicts)
@@ -248,6 +268,9 @@ class GroupTeardown:
     def _announce(
         self, agreement: Agreement, objections: dict[str, Cause], *, is_failure: bool
     ) -> None:
+        if (error := self._request.error) is not None and self.whole_world:
+            shown = traceback_of(error)
+            objections = {k: dataclasses.replace(c, traceback=shown) for k, c in objections.items()}
         posted = agreement.announce(objections)
         if is_failure:
             # The abort can fail the peers, and their errors must not be taken for the first.
@@ -264,22 +287,50 @@ class GroupTeardown:
 
     def _weigh_work_in_flight(self, decision: Decision, drain: Drain) -> str:
         aborted = [t for t in self._targets if t.uses_nccl and decision.cause_for(t, Kind.NCCL)]
-        if not (aborted and drain.work_in_flight(self._end)):
+        hooks = [] if all(t.mode == "abort" for t in aborted) else self._running_hooks()
+        in_flight = drain.work_in_flight(self._end, ask_device=bool(hooks)) if aborted else None
+        if in_flight is None:
             return ""
-        hooks = self._running_hooks()
-        if hooks and not all(target.mode == "abort" for target in aborted):
+        if hooks:
             return f"not aborted, because {hooks[0]} is still running and would go on with garbage"
+        self._in_flight = in_flight
         self._report.notes.append("work was in flight, so its output must not be used")
         failure = self.stop.cause
         by_peer = failure and failure.reason is Reason.ERROR and failure.rank != self._rank
         self.aborted_for_peer = decision.peer_failure() or (failure if by_peer else None)
         return ""
 
+    def _note_losses(self, results: list[Result], *, dead: bool) -> None:
+        """An error at hand asks for an abort. So does the explicit call for a subgroup, after which
+        the program reads the report and goes on."""
+        request, in_flight = self._request, self._in_flight
+        is_patched_call = request.keep_gloo_open and request.peer_timeout is not None
+        if request.error is not None or not (self.whole_world or is_patched_call):
+            return
+        for target, result in zip(self._targets, results, strict=True):
+            if target.mode == "abort" or result.clean or not target.uses_nccl:
+                continue
+            if dead:
+                self.discarded = "the device has an error"
+            elif in_flight and target.name in in_flight:
+                operation = in_flight[target.name].rpartition(":")[2]
+                self.discarded = f"{operation} on group {target.name!r} never finished"
+            # With nothing on record, a busy device that the abort has freed was busy with NCCL.
+            elif in_flight == {} and result.outcome is Outcome.ABORTED:
+                self.discarded = "NCCL work never finished"
+
     # Acting.
 
     def _start_frees(
         self, decision: Decision, library: _core.Library | None, hold_back: str
     ) -> BackendFrees:
+        nccl = [target for target in self._targets if target.uses_nccl]
+        names = [target.name for target in nccl if not decision.cause_for(target, Kind.NCCL)]
+        if names and len(names) == len(nccl) and self._torch.has_team_pools():
+            release = functools.partial(self._release_team_pools, names)
+            self._end.within(timing.TEAM_POOLS).wait(
+                BackgroundCall(self._clock, "nvshmem", release).ended
+            )
         moment = self._end.within(min(timing.GLOO_MOMENT, self._end.remaining() / 2))
         return BackendFrees(
             self._context,
@@ -294,6 +345,10 @@ class GroupTeardown:
             idle_gloo=self._idle_gloo_groups(decision),
             keep_gloo_open=self._request.keep_gloo_open,
         )
+
+    def _release_team_pools(self, names: list[str]) -> None:
+        self._torch.try_to_bind(self._device)
+        self._torch.release_team_pools(names)
 
     def _idle_gloo_groups(self, decision: Decision) -> set[str]:
         drained = [

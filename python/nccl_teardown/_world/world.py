@@ -13,13 +13,15 @@ from .._base import arguments, interpreter, timing
 from .._base.background_call import BackgroundCall
 from .._base.clock import Deadline, Latch
 from .._base.stop import Cause, StopSignal
-from .._errors import PeerFailedError, describe
+from .._errors import PeerFailedError, TeardownError, describe
 from .._report import Outcome, Reason, Report, Result, log_escalations
 from .._torch.registries import Group
 from .._torch.target import Target
 from .context import Context
+from .farewell import Farewell
 from .handover import Handover
 from .messages import Action
+from .monitor import as_error
 from .peers import Peers
 from .request import Request
 from .teardown import GroupTeardown
@@ -34,6 +36,7 @@ class Ending:
 
     report: Report = field(default_factory=Report)
     aborted_for_peer: Cause | None = None
+    discarded: str = ""  # What was lost to an abort that the program had not asked for.
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,11 @@ class World:
     the threads of its teardowns, where no signal handler can run or raise.
     """
 
-    def __init__(self, context: Context, handover: Handover, group: Group) -> None:
+    def __init__(
+        self, context: Context, handover: Handover, group: Group, failed: Callable[[World], None]
+    ) -> None:
+        self._failed = failed  # Called once the job has failed. It must not block.
+        self.discarded = ""  # As in Ending, if that leaves the job without a result.
         self._context, self.clock, self._torch = context, context.clock, context.torch
         self.rank: int = group.rank()
         self.size: int = group.size()
@@ -72,6 +79,7 @@ class World:
                 self.size,
                 self._place_if_training,
                 self.device,
+                lambda: failed(self),
             )
         self.departure = self.peers.monitor.departure if self.peers else Latch[Cause]()
         self._group = weakref.ref(group, self._group_died)
@@ -144,18 +152,21 @@ class World:
         limit.wait(claim, call.ended)
         if claim.value is None:
             return Ending(self._untouched(request, call.error, self.clock.now() - began))
-        report, failure = Report(rank=self.rank), None
+        report, failure, discarded = Report(rank=self.rank), None, ""
         for teardown in claim.value.teardowns:
             part = self._wait_for(teardown, limit)
             report.results += [r for r in part.results if r.name in claim.value.names]
             report.notes += part.notes
             report.phases, failure = part.phases, failure or teardown.aborted_for_peer
+            discarded = discarded or teardown.discarded
         order = {name: index for index, name in enumerate(claim.value.names)}
         report.results.sort(key=lambda result: order[result.name])
         # This teardown may have released some of the earlier leaks.
         report.earlier_leaks = min(leaks, self._context.leaks.count())
         report.seconds = self.clock.now() - began
-        return Ending(report, failure)
+        report.doomed = self._context.leaks.doomed
+        self.discarded = self.discarded or discarded
+        return Ending(report, failure, discarded)
 
     def has_freed_groups_registered(self) -> bool:
         return any(teardown.stays_registered for teardown in self._running)
@@ -171,11 +182,8 @@ class World:
         limit.wait(teardown.finished, teardown.deadline)
         if teardown.deadline.value is not None:
             limit = min(limit, teardown.deadline.value.shifted(timing.BACKSTOP))
-        finished = limit.wait(teardown.finished)
-        report = teardown.report()
-        if not finished:
-            log_escalations(report)
-        return report
+        limit.wait(teardown.finished)
+        return teardown.logged_report()
 
     def _untouched(self, request: Request, error: BaseException | None, seconds: float) -> Report:
         state = (Outcome.ABANDONED, Reason.DEADLINE, seconds, "its teardown has yet to begin")
@@ -240,6 +248,7 @@ class World:
     def _forget(self, teardown: GroupTeardown, groups: list[Group]) -> list[object]:
         with self._lock:
             self._past = _merged(self._past, teardown.report(), self.clock.now() - teardown.began)
+            self._torch.records.forget(name for name, _ in teardown.modes.values())
             try:
                 return self._torch.forget(groups, whole_world=teardown.whole_world)
             finally:
@@ -254,6 +263,10 @@ class World:
 
     def is_being_torn_down(self) -> bool:
         return bool(self._running)
+
+    def is_ending(self) -> bool:
+        """Whether a teardown of the whole world is under way."""
+        return any(t.whole_world and not t.finished.is_set for t in self._running)
 
     # Failures.
 
@@ -290,28 +303,44 @@ class World:
         self.fail(departed.detail, departed.rank)
         return True
 
-    def fail(self, text: str, rank: int | None = None) -> None:
+    def fail(self, text: str, rank: int | None = None, traceback: str = "") -> None:
         """Says that the job has failed, on this rank by default, unless that is known already."""
-        cause = Cause(Reason.ERROR, text, self.rank if rank is None else rank)
+        cause = Cause(Reason.ERROR, text, self.rank if rank is None else rank, traceback=traceback)
         if not self.stop.failure.is_set and self.peers and self.peers.failure_may_follow():
             self.peers.monitor.tell_peers(cause)
         if self.peers and not self.stop.failure.is_set:  # The store has not answered.
-            self.peers.monitor.learn(cause)
+            self.peers.monitor.learn(self.peers.aborted_over() or cause)
         self.stop.fail(cause)
+        self._failed(self)
 
-    def say_farewell(self) -> None:
-        """Call last after a failure. The store's host stays until its peers have heard of it."""
-        if self.stop.failure.is_set and self.peers and self.peers.failure_may_follow():
-            self.peers.monitor.say_farewell()
+    def _farewell(self) -> Farewell | None:
+        """None unless the peers can be hearing of a failure."""
+        cause, peers = self.stop.failure.value, self.peers
+        if cause is None or cause.rank is None or peers is None or not peers.failure_may_follow():
+            return None
+        return peers.farewell
 
-    def peer_failure(self, *, wait: bool = False) -> PeerFailedError | None:
-        """With `wait`, a peer that aborted over an exception gets a moment to call it fatal."""
+    def tell_saving(self, saving: bool) -> None:
+        """After a failure, says whether this rank has a save in flight. Never blocks."""
+        if farewell := self._farewell():
+            farewell.tell(saving=saving)
+
+    def say_farewell(self, *, exiting: bool) -> int | None:
+        """Call last after a failure. Waits until every rank has heard of it and has saved. Returns
+        a rank whose process had ended before, if there is one."""
+        if exiting and (groups := [target.group for target in self._targets()]):
+            close = self._torch.close_gloo
+            BackgroundCall(self.clock, "close-gloo", lambda: [close(group) for group in groups])
+        if farewell := self._farewell():
+            farewell.wait(self.stop.hurry)
+        return farewell.gone if farewell else None
+
+    def failure_elsewhere(self, *, wait: bool = False) -> PeerFailedError | TeardownError | None:
+        """With `wait`, news that may be on its way after the teardown gets a moment."""
         if wait and self.peers:
             self.peers.wait_for_fatal_news()
         cause = self.stop.failure.value
-        if cause is None or cause.rank is None or cause.rank == self.rank:
-            return None
-        return PeerFailedError(cause.rank, cause.detail)
+        return None if cause is None or cause.rank == self.rank else as_error(cause)
 
     # The end.
 

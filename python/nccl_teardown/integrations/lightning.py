@@ -12,6 +12,7 @@ from .._base.arguments import Seconds
 from .._base.background_call import BackgroundCall
 from .._base.patching import Function
 from .._errors import describe
+from .._job.attachment import take_over_watchdog
 from .._job.job import Job, log_traceback
 from .._job.lifetime import Lifetime
 from .._job.options import Options
@@ -48,6 +49,7 @@ class TeardownCallback(*_BASES):  # type: ignore[misc]
         on_peer_failure: Literal["report", "exit"] = "exit",
         preempt_timeout: Seconds = 25,
         wake_proxies: bool = False,
+        keep_watchdog: bool = False,
     ) -> None:
         self._options = Options.checked(
             teardown_timeout=teardown_timeout,
@@ -55,6 +57,22 @@ class TeardownCallback(*_BASES):  # type: ignore[misc]
             on_peer_failure=on_peer_failure,
             preempt_timeout=preempt_timeout,
             wake_proxies=wake_proxies,
+            keep_watchdog=keep_watchdog,
+        )
+        self._take_over_watchdog()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A spawned rank gets a copy of the callback."""
+        for name, value in state.items():
+            setattr(self, name, value)
+        self._take_over_watchdog()
+
+    def _take_over_watchdog(self) -> None:
+        """Lightning makes the world before it calls any callback."""
+        process, options = current(), self._options
+        process.add_integration(
+            f"{__name__} watchdog",
+            lambda patches: take_over_watchdog(process, patches, lambda: options),
         )
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -86,8 +104,7 @@ class TeardownCallback(*_BASES):  # type: ignore[misc]
         idle = BackgroundCall(process.clock, "drain", process.torch.synchronize)
         if not process.clock.after(timing.LIGHTNING_DEVICE).wait(idle.ended):
             # The program's own `except` may block on the device too, and never reach the exit.
-            if world := process.last_world():
-                world.fail(describe(error))
+            process.fail(error)
             raise exception
 
 

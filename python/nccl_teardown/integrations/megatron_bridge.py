@@ -17,11 +17,18 @@ __all__ = ["install", "uninstall"]
 
 
 def install(
-    *, teardown_timeout: Seconds = 30, peer_timeout: Seconds = 600, wake_proxies: bool = False
+    *,
+    teardown_timeout: Seconds = 30,
+    peer_timeout: Seconds = 600,
+    wake_proxies: bool = False,
+    keep_watchdog: bool = False,
 ) -> None:
     """The megatron integration, plus Bridge's own ends. A second call only changes the options."""
     options = Options.checked(
-        teardown_timeout=teardown_timeout, peer_timeout=peer_timeout, wake_proxies=wake_proxies
+        teardown_timeout=teardown_timeout,
+        peer_timeout=peer_timeout,
+        wake_proxies=wake_proxies,
+        keep_watchdog=keep_watchdog,
     )
     install_with(options, {megatron.__name__: megatron._attach, __name__: _attach})
 

@@ -50,11 +50,14 @@ class FakeTorch(Torch):
     check_support = release_extras = leak = bind = try_to_bind = nccl_library = nothing
     recorded_error = wait_for_completion_hooks = stock_peer_waits = is_non_member = nothing
     watch_groups = watch_async_saves = watch_init = is_communicating = close_gloo = nothing
+    was_aborted = device_is_dead = has_team_pools = nothing
+    calls_in_progress = list
 
     def __init__(self, clock, link):
         super().__init__()
         self.clock, self._link, self.world_changed = clock, link, nothing
         self.made, self._live = [], []
+        self.watchdogs.is_lethal = nothing
 
     def new_group(self, name, rank, members):
         self.made.append(Group(self, name, rank, members))
@@ -113,12 +116,13 @@ class FakeTorch(Torch):
 
 class FakeSystem:
     other_threads_are_working = is_multiprocessing_child = has_stuck_communicators = nothing
-    can_handle_signals = prepare_for_exit_timer = nothing
+    can_handle_signals = prepare_for_exit_timer = uncaught = parent_pid = nothing
 
     def __init__(self, rank):
         self._rank, self._clock = rank, rank.clock
         self._started_at, self._timer_code = rank.clock.wall(), None
         self._at_exit, self._main_thread_ends, self._in_place_of_0 = [], [], 0
+        self.marks, self._timer_is_due = set(), float("inf")
 
     def place_of(self, thread):
         return Place()
@@ -136,6 +140,24 @@ class FakeSystem:
         stopped = other.clock.frozen_until > self._clock.scheduler.now
         return other.clock.alive and (None if stopped else True)
 
+    def pid(self):
+        return self._rank.pid
+
+    def is_stopped(self, pid):
+        return self._rank.cluster.processes[pid].clock.frozen_until > self._clock.scheduler.now
+
+    def show_mark(self, name):
+        self.marks.add(name)
+        return name
+
+    def hide_mark(self, name):
+        self.marks.remove(name)
+
+    def marks_shown(self, prefix):
+        ranks = (r for r in self._rank.cluster.processes if r.host == self._rank.host)
+        names = (name for rank in ranks if rank.clock.alive for name in rank.system.marks)
+        return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+
     def at_exit(self, during, after):
         self._at_exit.append((during, after))
 
@@ -147,7 +169,18 @@ class FakeSystem:
 
     def arm_exit_timer(self, limit, code):
         self._timer_code = code
-        self._clock.soon(lambda: self._rank.end(self._timer_code), limit)
+        self._set_timer(min(self._timer_is_due, self._clock.scheduler.now + limit))
+
+    def postpone_exit_timer(self, limit):
+        self._set_timer(max(self._timer_is_due, self._clock.scheduler.now + limit))
+
+    def _set_timer(self, due):
+        def fire():
+            if self._timer_is_due == due:
+                self._rank.end(self._timer_code)
+
+        self._timer_is_due = due
+        self._clock.soon(fire, due - self._clock.scheduler.now)
 
     def exit_now(self, code):
         self._rank.end(code)

@@ -7,7 +7,7 @@ class Server:
     def __init__(self, scheduler):
         self.scheduler, self.keys, self.requests = scheduler, {}, 0
         self.host = None  # The link of the rank that runs it. Otherwise a launcher's agent does.
-        self.alive, self.frozen_until = True, 0.0
+        self.alive, self.frozen_until, self.is_torchruns = True, 0.0, False
         self.links, self.waiters = [], {}
 
     def write(self, key, value):
@@ -26,7 +26,11 @@ class Server:
 class Link:
     """One rank's way to the server. It plays the WorldStore."""
 
-    has_connections, path = True, None
+    has_connections, path, job_name = True, None, "job"
+
+    @property
+    def is_launchers(self):
+        return self.server.is_torchruns
 
     def __init__(self, server, clock):
         self.server, self.clock, self.down_until, self.broken = server, clock, 0.0, Latch()

@@ -1,0 +1,55 @@
+#include "torch_backend.h"
+
+#include <dlfcn.h>
+
+#include <cstring>
+#include <exception>
+
+namespace teardown {
+namespace {
+
+// In a virtual table, two words come before the place that an object points to.
+constexpr int kTableHeader = 2;
+
+template <typename Pointer>
+Pointer find(const std::string& library, const std::string& name) {
+  void* handle = dlopen(library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  if (!handle) return nullptr;
+  void* address = dlsym(handle, name.c_str());
+  dlclose(handle);  // Python never unloads torch.
+  return reinterpret_cast<Pointer>(address);
+}
+
+}  // namespace
+
+std::optional<TorchBackend> TorchBackend::of(const std::string& library, void* object) {
+  for (std::string name : {"4c10d16ProcessGroupNCCL", "4c10d5nccl216ProcessGroupNCCL"}) {
+    auto table = find<void**>(library, "_ZTVN" + name + "E");
+    if (!table || *static_cast<void***>(object) != table + kTableHeader) continue;
+    TorchBackend backend;
+    backend.object_ = object;
+    backend.getError_ = find<int (*)(void*)>(library, "_ZN" + name + "8getErrorEv");
+    backend.getCommPtr_ = find<long (*)(void*)>(library, "_ZN" + name + "10getCommPtrEv");
+    if (backend.getError_) return backend;
+  }
+  return std::nullopt;
+}
+
+bool TorchBackend::wasAborted() const {
+  try {
+    if (getCommPtr_) getCommPtr_(object_);
+    return false;
+  } catch (const std::exception& error) {
+    return strstr(error.what(), "communicator was aborted") != nullptr;
+  }
+}
+
+std::optional<std::string> flightRecords(const std::string& library, bool onlyActive) {
+  // The name says that the string is the C++11 kind, which is the one that this module uses.
+  auto dump =
+      find<std::string (*)(bool, bool)>(library, "_ZN4c10d20dump_nccl_trace_jsonB5cxx11Ebb");
+  if (!dump || !_GLIBCXX_USE_CXX11_ABI) return std::nullopt;
+  return dump(true, onlyActive);
+}
+
+}  // namespace teardown

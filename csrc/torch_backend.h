@@ -1,0 +1,31 @@
+// The few questions that must reach torch's NCCL backends without the GIL. libtorch is not linked:
+// its functions are found by their exported names, and whatever is missing reads as "unknown".
+#pragma once
+
+#include <optional>
+#include <string>
+
+namespace teardown {
+
+// Borrows a C++ backend of torch's, which its maker keeps alive. Any thread may call.
+class TorchBackend {
+ public:
+  // Empty unless `object` is exactly one of the two backend classes of the loaded `library`.
+  static std::optional<TorchBackend> of(const std::string& library, void* object);
+
+  // Whether torch's watchdog has recorded a timeout or an error.
+  bool hasError() const { return getError_(object_) != 0; }
+  // Whether the classic backend's communicator on this thread's device has been aborted. Blocks
+  // while an abort of it is under way.
+  bool wasAborted() const;
+
+ private:
+  void* object_ = nullptr;
+  int (*getError_)(void*) = nullptr;
+  long (*getCommPtr_)(void*) = nullptr;
+};
+
+// The classic backend's flight recorder, as JSON. It queries CUDA events, so it can block for ever.
+std::optional<std::string> flightRecords(const std::string& library, bool onlyActive);
+
+}  // namespace teardown

@@ -1,0 +1,172 @@
+"""What a failed job's rank owes the launcher and its peers before it exits."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections.abc import Callable
+
+from .._base import timing
+from .._base.background_call import BackgroundCall
+from .._base.clock import Latch
+from .._base.stop import Cause
+from .._errors import describe, traceback_of
+from .._report import Reason
+from .._world.blockage import Blockage
+from .._world.context import Context
+from .._world.world import World
+from . import error_file
+from .error_file import Failure
+from .exit_status import ExitStatus
+from .hook_queue import HookQueue
+from .node import Sign
+from .options import Options
+from .writers import Writers
+
+
+class Aftermath:
+    """The Process owns it. Any thread may call. The two waits last as long as the peers' saves and
+    the culprit's exit, each of which has a limit, and end early after SIGTERM.
+
+    A launcher signals every rank once the first has exited, and blames that one. So nobody exits
+    while a save is in flight, and then the culprit goes first.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        hooks: HookQueue,
+        exit_status: ExitStatus,
+        options: Callable[[], Options | None],
+    ) -> None:
+        self._context, self._clock, self._system = context, context.clock, context.system
+        self._hooks, self._exit, self._options = hooks, exit_status, options
+        self.writers = Writers()
+        self._saving, self._culprit = Sign(context, "saving"), Sign(context, "culprit")
+        self._longest_save = 0.0
+        self._failure: Failure | None = None
+        # A world that was aborted over an exception, which the program may yet survive.
+        self._suspected: Failure | None = None
+        self._keeping, self._attempt_ended = Latch[None](), Latch[None]()
+        self._culprits_time = timing.TEARDOWN_TIMEOUT + timing.EXIT_TIMEOUT
+
+    def new_attempt(self, world: World | None) -> None:
+        """Call when a world begins, or a guard with no world: the last failure was not fatal."""
+        self._attempt_ended.set(None)
+        self._keeping, self._attempt_ended = Latch(), Latch()
+        if self._failure is not None and self._speaks_for_process(self._failure):
+            error_file.remove()
+        self._failure = self._suspected = None
+        self._culprit.hide()
+        if world is not None and world.peers is not None:
+            for sign in (self._saving, self._culprit):
+                sign.join(world.peers.job_name)
+
+    def hide_signs(self) -> None:
+        """For the child of a fork, which would keep its parent's alive."""
+        self._saving.hide()
+        self._culprit.hide()
+
+    # Saves.
+
+    def saves_changed(self, added: float = 0.0) -> None:
+        """`added` is the timeout of a new one. The sign goes up before any failure, so that it is
+        there even if this rank is too busy to hear of that."""
+        if added > self._longest_save or not self._hooks.has_local_saves():
+            self._longest_save = added
+        if not self._hooks.has_local_saves():
+            self._saving.hide()
+        elif added:
+            self._saving.show(self._longest_save)
+
+    def _keep_saves(self, world: World, over: Latch[None]) -> None:
+        """Tells the peers for how long this rank has something to save."""
+        began, blockage = self._clock.now(), Blockage(self._context)
+        stuck: set[threading.Thread] = set()
+        while True:
+            # A hook that has not started counts only where this rank is about to be made to run it.
+            options = self._options()
+            soon = options is not None and options.on_peer_failure == "exit"
+            soon &= self._clock.now() < began + timing.HOOKS_START
+            works = [w for w in self._hooks.local_work(began, queued=soon) if w.thread not in stuck]
+            self._saving.show(max(w.timeout for w in works)) if works else self._saving.hide()
+            world.tell_saving(bool(works))
+            for thread in {work.thread for work in works if work.thread and world.uses_nccl()}:
+                if blockage.holds(thread, over):
+                    stuck.add(thread)
+            if self._clock.after(timing.THREAD_LOOK).wait(over):
+                return
+
+    # The failure.
+
+    def world_failed(self, world: World) -> None:
+        """Call once the world's stop signal is set. Harmless if repeated, and never blocks."""
+        cause, over = world.stop.failure.value, self._attempt_ended
+        if cause is None or not self._keeping.set(None):
+            return
+        if self._options() is not None:
+            own = "" if self._failure is None else self._failure.own
+            self._record(Failure(world.rank, cause, self._clock.wall(), own), write=False)
+
+        def run() -> None:
+            self._write()
+            self._keep_saves(world, over)
+
+        BackgroundCall(self._clock, "keep-saves", run)
+
+    def note_error(self, error: BaseException) -> None:
+        """For the error that ends this rank's job, once the peers have been told."""
+        own = traceback_of(error)
+        if (known := self._failure or self._suspected) is None:
+            known = Failure(None, Cause(Reason.ERROR, describe(error)), self._clock.wall())
+        self._record(dataclasses.replace(known, own=own))
+
+    def suspect(self, world: World, cause: Cause) -> None:
+        """Call when the world is aborted over an exception, which need not end the job."""
+        if self._failure is None:
+            at = self._clock.wall() if self._suspected is None else self._suspected.at
+            self._suspected = Failure(world.rank, cause, at)
+            self._claim(self._suspected)
+
+    def _record(self, failure: Failure, *, write: bool = True) -> None:
+        self._failure = failure
+        self._claim(failure)
+        if write:
+            self._write()
+
+    def _claim(self, failure: Failure) -> None:
+        self._culprit.show(self._culprits_time) if failure.is_culprit else self._culprit.hide()
+
+    def _speaks_for_process(self, failure: Failure) -> bool:
+        """A child that is no rank has inherited the name of its parent's error file."""
+        return failure.rank is not None or not self._system.is_multiprocessing_child()
+
+    def _write(self) -> None:
+        if (failure := self._failure) is not None and self._speaks_for_process(failure):
+            error_file.write(failure, self._clock.wall())
+
+    # The waits.
+
+    def wait_for_saves(self, world: World | None, *, exiting: bool = False) -> None:
+        """Call when this rank's own saves have ended. With `exiting`, it first lets go of what a
+        peer's save may be waiting for, as its exit would."""
+        if exiting:
+            self.writers.kill()
+        if world is not None:
+            gone = world.say_farewell(exiting=exiting)
+            if gone is not None and self._failure is not None:
+                self._record(dataclasses.replace(self._failure, gone=gone))
+        self._saving.wait_for_others(self._stay_alive)
+
+    def before_exit(self) -> None:
+        """The last step. The error file is written again, since `@record` may have replaced it."""
+        if (failure := self._failure) is None:
+            return
+        self._write()
+        self.wait_for_saves(None, exiting=True)
+        if not failure.is_culprit:
+            self._culprit.wait_for_others(self._stay_alive)
+
+    def _stay_alive(self) -> None:
+        if not self._context.hurry.notice.is_set:
+            self._exit.postpone(timing.FINALIZE_LIMIT)

@@ -1,0 +1,109 @@
+"""Does the duty of torch's watchdog, for the backends that were made with a quiet one."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .._base import timing
+from .._base.background_call import BackgroundCall
+from .._base.clock import Deadline, Latch
+from .._base.patching import PatchSets
+from .._base.stop import Cause
+from .._report import Reason, log
+from .._torch.registries import Backend
+from .._torch.watchdogs import QuietBackend
+from .._world.context import Context
+
+_TOO_LATE = (
+    "torch's watchdog stays in charge of the NCCL groups that exist already. After a timeout or a "
+    "network error it will kill this process, even during a save. Start the guard or install() "
+    "before init_process_group, or pass keep_watchdog=True to accept that"
+)
+
+
+@dataclass(frozen=True)
+class Breakage:
+    """`freed` is set once someone aborts or shuts down the backend, and so has dealt with it. The
+    process should not end before `records_saved`, or torch's flight recorder would be lost."""
+
+    cause: Cause
+    freed: Latch[None]
+    records_saved: Deadline
+
+
+class Watchdog:
+    """The Process owns it. Any thread may call, and nothing here waits.
+
+    The duty lasts as long as the backend does, also after a guard's end or uninstall(). `respond`
+    is called, on a thread of its own, for a backend that has timed out or has an error.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._clock = context, context.clock
+        self._watched: dict[int, tuple[QuietBackend, Latch[None]]] = {}
+        self._patches, self._warned = PatchSets(), Latch[None]()
+        self._watcher: Latch[None] | None = None  # Set to end the thread that watches.
+        self._breakage: Breakage | None = None
+
+    def take(self, backends: list[QuietBackend], respond: Callable[[Breakage], None]) -> None:
+        """For the holder of the Process's lock."""
+        watch_frees = self._context.torch.watch_frees
+        self._patches.apply({"frees": lambda patches: watch_frees(patches, self.release)})
+        for quiet in backends:
+            self._watched[id(quiet.backend)] = quiet, Latch()
+            quiet.watch_natively()
+        if self._watcher is None:
+            self._watcher = stopped = Latch[None]()
+            BackgroundCall(self._clock, "watchdog", lambda: self._watch(stopped, respond))
+
+    def warn_if_late(self, rank: int) -> None:
+        torch = self._context.torch
+        if any(map(torch.watchdogs.is_lethal, torch.groups())) and self._warned.set(None):
+            log(logging.WARNING, rank, _TOO_LATE)
+
+    def release(self, backends: list[Backend]) -> None:
+        for backend in backends:
+            if (entry := self._watched.get(id(backend))) is not None:
+                entry[0].unwatch()
+                entry[1].set(None)
+                self._watched.pop(id(backend), None)
+
+    def tidy(self) -> None:
+        """Ends the thread and the patches, if nothing is left to watch. As for `take`."""
+        if not self._watched and self._watcher is not None:
+            self._watcher.set(None)
+            self._watcher = None
+            self._patches.undo(["frees"])
+
+    def release_all(self) -> float | None:
+        """For the exit, at which torch's destructors must run as they would without us. Returns the
+        longest timeout of the backends that were left."""
+        left = [quiet for quiet, _ in tuple(self._watched.values())]
+        self.release([quiet.backend for quiet in left])
+        return max((quiet.timeout() for quiet in left), default=None)
+
+    def breakage(self) -> Breakage | None:
+        """One that nobody has dealt with."""
+        known = self._breakage
+        return None if known is None or known.freed.is_set else known
+
+    def records_saved(self) -> Deadline:
+        return self._clock.after(0) if self._breakage is None else self._breakage.records_saved
+
+    def _watch(self, stopped: Latch[None], respond: Callable[[Breakage], None]) -> None:
+        while not self._clock.after(timing.WATCHDOG_LOOK).wait(stopped):
+            any_is_broken = self._context.torch.watchdogs.feed()
+            if self.breakage() is None and (found := self._find(everywhere=any_is_broken)):
+                self._breakage = found
+                BackgroundCall(self._clock, "breakage", functools.partial(respond, found))
+
+    def _find(self, *, everywhere: bool) -> Breakage | None:
+        for quiet, freed in tuple(self._watched.values()):
+            trouble = (everywhere or not quiet.is_watched_natively) and quiet.trouble()
+            if trouble and not freed.is_set:
+                saved = self._clock.after(timing.RECORDS_DUMP * quiet.dumps_records_late)
+                return Breakage(Cause(Reason.NCCL_ERROR, trouble, group=quiet.name), freed, saved)
+        return None

@@ -1,0 +1,146 @@
+"""torch's NCCL watchdogs: whether they would end the process, and how to make ones that do not."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .. import _core
+from .._base import timing
+from .._base.clock import Clock
+from . import registries
+from .libraries import gpu_library
+from .registries import Backend, Group
+from .target import Kind
+
+# A backend reads these when it is made. It then still records a timeout or an error.
+_QUIET = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0"}
+_TASKS = Path("/proc/self/task")
+_CLASSIC_THREAD = "pt_nccl_watchdg"
+_TRUE = ("1", "y", "yes", "t", "true")
+
+
+def _setting(name: str, default: str) -> str:
+    return os.environ.get(f"TORCH_{name}", os.environ.get(name, default)).strip().lower()
+
+
+def would_kill() -> bool:
+    """Whether a backend that is made now would end the process over a timeout or an error."""
+    catches = _setting("NCCL_BLOCKING_WAIT", "0") in _TRUE
+    return not catches and _setting("NCCL_ASYNC_ERROR_HANDLING", "3") in ("1", "3")
+
+
+def is_reconfigurable(backend: Backend) -> bool:
+    """Such a backend is revoked after an error, and its program is meant to go on."""
+    return bool(getattr(getattr(backend, "options", None), "enable_reconfigure", False))
+
+
+def _with_watchdog(group: Group) -> list[Backend]:
+    backends = registries.backends_of(group)
+    return [b for b in backends if Kind.of(b).is_nccl and not is_reconfigurable(b)]
+
+
+@contextlib.contextmanager
+def _quiet_environment() -> Iterator[None]:
+    """Only for as long as a group is being made, and not in os.environ: a child process, or a
+    backend that the program makes by itself, would be left with no watchdog at all."""
+    try:
+        for name, value in _QUIET.items():
+            os.putenv(name, value)
+        yield
+    finally:
+        for name in _QUIET:
+            os.putenv(name, os.environ[name]) if name in os.environ else os.unsetenv(name)
+
+
+def _new_watchdog_thread(before: set[str]) -> str:
+    """Its path in /proc, or "". It names itself as it starts."""
+    found: list[Path] = []
+
+    def look() -> bool:
+        for task in set(os.listdir(_TASKS)) - before:
+            with contextlib.suppress(OSError):
+                if (_TASKS / task / "comm").read_bytes().strip() == _CLASSIC_THREAD.encode():
+                    found.append(_TASKS / task)
+        return bool(found)
+
+    return str(found[0]) if Clock().after(timing.THREAD_NAME).poll(look) else ""
+
+
+@dataclass(eq=False)
+class QuietBackend:
+    """A backend whose watchdog only records errors. Any thread may call, and nothing waits long.
+
+    `thread` is the classic backend's watchdog, which ends over a CUDA error and records nothing.
+    """
+
+    backend: Backend
+    name: str
+    thread: str
+    is_watched_natively: bool = False
+
+    def watch_natively(self) -> None:
+        if (native := _core.TorchBackend.of(gpu_library(), self.backend)) is not None:
+            _core.watch_backend(id(self.backend), native, self.thread, timing.TORCH_KILL_DELAY)
+            self.is_watched_natively = True
+
+    def unwatch(self) -> None:
+        _core.unwatch_backend(id(self.backend))
+
+    @property
+    def dumps_records_late(self) -> bool:
+        """Whether torch writes its flight recorder to a file only some seconds after an error."""
+        wanted = _setting("NCCL_DUMP_ON_TIMEOUT", "1") in _TRUE
+        return wanted and Kind.of(self.backend) is Kind.NCCL
+
+    def trouble(self) -> str | None:
+        error = self.backend.get_error().name
+        if error == "TIMEOUT":
+            limit = getattr(getattr(self.backend, "options", None), "_timeout", None)
+            after = "" if limit is None else f" after {limit.total_seconds():g} s"
+            return f"an operation on group {self.name!r} timed out{after}"
+        if error != "SUCCESS":
+            return f"group {self.name!r} has a network or device error"
+        if self.thread and not os.path.exists(self.thread):
+            return f"torch's watchdog for group {self.name!r} has stopped over a device error"
+        return None
+
+    def timeout(self) -> float:
+        limit = getattr(getattr(self.backend, "options", None), "_timeout", None)
+        return timing.PEER_TIMEOUT if limit is None else float(limit.total_seconds())
+
+
+class Watchdogs:
+    """The seam owns it. It remembers which groups were made quiet. Any thread may call."""
+
+    feed = staticmethod(_core.feed_watchdog)
+
+    def __init__(self) -> None:
+        self._quiet = weakref.WeakSet[Group]()
+
+    def make_quietly(self, make: Callable[[], Any]) -> tuple[Any, list[QuietBackend]]:
+        """Calls `make()`, which gives a group, or a tuple that begins with one. Returns that, and
+        the backends whose duty has now passed to the caller."""
+        if not would_kill():
+            return make(), []
+        threads = set(os.listdir(_TASKS))
+        with _quiet_environment():
+            made = make()
+        group = made[0] if isinstance(made, tuple) else made
+        if not registries.is_group(group) or group in self._quiet:
+            return made, []
+        self._quiet.add(group)
+        name = str(registries.registry("pg_names").get(group, "?"))
+        return made, [
+            QuietBackend(b, name, _new_watchdog_thread(threads) if Kind.of(b) is Kind.NCCL else "")
+            for b in _with_watchdog(group)
+        ]
+
+    def is_lethal(self, group: Group) -> bool:
+        """Whether its watchdog ends the process after an error, as far as the variables tell."""
+        return group not in self._quiet and would_kill() and bool(_with_watchdog(group))

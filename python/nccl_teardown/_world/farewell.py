@@ -1,0 +1,98 @@
+"""After a failure, keeps every rank until all have heard of it and none is saving.
+
+The first exit makes a launcher signal its other ranks, and may take the store along.
+"""
+
+from __future__ import annotations
+
+import contextlib
+
+from .._base import timing
+from .._base.background_call import BackgroundCall
+from .._base.clock import Latch
+from .._base.stop import Hurry
+from .membership import EXPECTED, Membership
+
+# One counter holds three numbers: the ranks that have heard, those that are saving, and the
+# heartbeats of the latter.
+_COUNTER = "failure/heard"
+_HEARD, _SAVING, _BEAT = 1, 1 << 20, 1 << 40
+_LEFT = "failure/left"
+_GONE = "failure/gone"
+
+
+class Farewell:
+    """Its Peers own it. Any thread may call, and only `wait` blocks.
+
+    It lasts only while the counter keeps changing, so a dead or frozen rank or store holds nobody
+    for long, and the ranks that are saving stop at their own timeouts.
+    """
+
+    def __init__(self, member: Membership) -> None:
+        self._member, self._clock = member, member.clock
+        self._saving = False
+        self._begun, self._over = Latch[None](), Latch[None]()
+        self._lease = self._clock.after(0)
+        # A rank whose process had ended before the failure became known.
+        self.gone: int | None = None
+
+    def tell(self, *, saving: bool) -> None:
+        """Call as soon as this rank knows of the failure, and again whenever `saving` changes."""
+        self._saving = saving
+        if not self._begun.is_set:
+            self._lease = self._clock.after(timing.HOST_LINGER)
+        if self._begun.set(None):
+            BackgroundCall(self._clock, "farewell", self._run)
+
+    def wait(self, hurry: Hurry) -> None:
+        """For a rank whose own saves have ended."""
+        self.tell(saving=False)
+        while not (hurry.wait(self._lease, self._over) or hurry.is_out_of_time()):
+            if self._lease.passed():
+                return
+
+    def _run(self) -> None:
+        member = self._member
+        with contextlib.suppress(Exception):  # The store may have gone with the rank that failed.
+            gone = self._count_dead_neighbours()
+            self._await_everyone(_HEARD * (1 + gone))
+            if member.client.has(member.key(_GONE)):
+                self.gone = int(member.client.get(member.key(_GONE))[:10])
+            member.count(_LEFT, 1 + gone)
+            if member.client.is_hosted_here():
+                self._lease = self._clock.after(timing.HOST_LINGER)
+                self._lease.poll(lambda: member.count(_LEFT) >= member.count(_COUNTER) % _SAVING)
+        self._over.set(None)
+
+    def _count_dead_neighbours(self) -> int:
+        """Those that no other rank has counted. Each rank looks both ways, to the first live
+        one."""
+        member, found = self._member, 0
+        for step in (1, -1):
+            for distance in range(1, member.size):
+                peer = (member.rank + step * distance) % member.size
+                seat = member.client.glance(member.key(f"seat/{peer}"))
+                if seat is None or member.system.is_running(seat) is not False:
+                    break
+                if not member.client.has(member.key(f"left/{peer}")):
+                    member.client.put_once(member.key(_GONE), str(peer))
+                    found += member.count(f"{_GONE}/{peer}", 1) == 1
+        return found
+
+    def _await_everyone(self, heard: int) -> None:
+        member, counted, last = self._member, False, None
+        expected, next_beat = member.count(EXPECTED), self._clock.after(0)
+
+        def all_are_done() -> bool:
+            nonlocal heard, counted, last, next_beat
+            saving, beats = self._saving, self._saving and next_beat.passed()
+            total = member.count(_COUNTER, heard + (saving - counted) * _SAVING + beats * _BEAT)
+            heard, counted, savers = 0, saving, total % _BEAT // _SAVING
+            if beats:
+                next_beat = self._clock.after(timing.HEARTBEAT)
+            if total != last:
+                patience = timing.SAVER_SILENCE if savers else timing.HOST_LINGER
+                last, self._lease = total, self._clock.after(patience)
+            return (total % _SAVING >= expected and not savers) or self._lease.passed()
+
+        self._clock.never().poll(all_are_done, timing.FAREWELL_LOOK)
