@@ -84,6 +84,12 @@ def ranks(launcher_with):
     return launcher_with(*TORCH_MODULES)
 
 
+@pytest.fixture
+def torchruns(ranks):
+    """The same, under torchrun's agents."""
+    return ranks.on_nodes
+
+
 @pytest.fixture(scope="session")
 def import_error(zygotes, tmp_path_factory):
     """Why a module cannot be imported beside this torch, or None."""

@@ -1,4 +1,5 @@
-"""Seeded faults under the runner, with the real NCCL on the simulated device.
+"""Seeded faults under the runner, with and without torchrun, with the real NCCL on the simulated
+device.
 
 Replay one run with `pytest tests/campaign --first-seed SEED --faults 1`.
 """
@@ -11,16 +12,17 @@ import threading
 import time
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import nccl_teardown as nt
 from nccl_teardown._cli.simulate import RANKS_PER_HOST
 from support import rank
-from support.launcher import NCCL_LOG, QUIET_WATCHDOG
+from support.launcher import NCCL_LOG
 
 FAULTS = ["kill", "freeze", "late", "raise", "store-dies", "store-freezes", "SIGTERM", "SIGINT"]
 PHASES = ["training", "hooks", "peers", "drain", "agree", "free", "clear"]
-TIMEOUT, PEER_TIMEOUT = 7, 6
+TIMEOUT, PEER_TIMEOUT, HOOK_TIMEOUT = 7, 6, 12
 SLACK = 2
 
 
@@ -32,22 +34,30 @@ def pytest_generate_tests(metafunc):
 def plan_for(seed):
     """Any 56 seeds in a row cover each fault at each phase."""
     dice = random.Random(seed)
-    size = dice.randint(2, 4)
+    fault, size = FAULTS[seed % len(FAULTS)], dice.choice([2, 2, 3, 3, 4, 4, 4, 8])
+    stuck = dice.randrange(size) if dice.random() < 0.25 else None
+    # A frozen agent could not say how its ranks ended, and a dead one takes its ranks along.
+    agents = {"store-freezes": [0], "store-dies": [0, 2]}.get(fault, [0, 1, 2, 2])
+    nodes = [[], [size], [size // 2, size - size // 2]][dice.choice(agents)]
     return {
-        "fault": FAULTS[seed % len(FAULTS)],
+        "fault": fault,
         "phase": PHASES[seed % len(PHASES)],
         "world": size,
         "victim": dice.randrange(size),
-        "stuck": dice.randrange(size) if dice.random() < 0.25 else None,
+        "stuck": stuck,
         "backend": dice.choice(["nccl", "cpu:gloo,cuda:nccl"]),
         "delay": dice.random() * 0.02,
         "wake": dice.random() < 0.5,
         "pipeline": dice.random() < 0.5,
         "per_host": dice.choice([size, 2, 1]),
+        "agents": nodes,
+        "hook_reduces": stuck is None and dice.random() < 0.4,
     }
 
 
-def main(fault, phase, world, victim, stuck, backend, delay, wake, pipeline, per_host):
+def main(
+    fault, phase, world, victim, stuck, backend, delay, pipeline, agents, hook_reduces, **rest
+):
     import concurrent.futures
 
     from nccl_teardown._world.teardown import GroupTeardown
@@ -89,6 +99,14 @@ def main(fault, phase, world, victim, stuck, backend, delay, wake, pipeline, per
         open(f"saved-{rank.index}", "w").close()
         saving.set_result(None)
 
+    def hook():
+        strike("hooks")
+        if hook_reduces:
+            open(f"joined-{rank.index}", "w").close()
+            dist.all_reduce(rank.tensor())
+            torch.cuda.synchronize()
+            rank.note(garbage=not all(os.path.exists(f"joined-{peer}") for peer in range(world)))
+
     def fail(*_):  # As a signal handler, so that it is raised on the main thread at any phase.
         raise RuntimeError("injected")
 
@@ -97,7 +115,7 @@ def main(fault, phase, world, victim, stuck, backend, delay, wake, pipeline, per
     signal.signal(signal.SIGUSR1, fail)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     rank.size = world
-    store = dist.TCPStore(*address) if fault.startswith("store") else None
+    store = dist.TCPStore(*address) if fault.startswith("store") and not agents else None
     groups = rank.init(backend, 1, store=store, rank=rank.index, world_size=world)
     if pipeline:
         rank.pass_along(groups[1])
@@ -106,11 +124,15 @@ def main(fault, phase, world, victim, stuck, backend, delay, wake, pipeline, per
         dist.batch_isend_irecv([dist.P2POp(dist.irecv, rank.tensor(), neighbour, groups[1])])
     elif rank.index == stuck:
         rank.stall(groups[1])
-    nt.before_teardown(lambda: strike("hooks"))
+    nt.before_teardown(hook, timeout=rest["hook_timeout"])
     nt.track(saving)
     threading.Thread(target=save, daemon=True).start()
     rank.note(ending=time.time())
     strike("training")
+
+
+def lost_ranks(plan):
+    return ["kill", "freeze", "SIGTERM", *["store-dies"] * bool(plan["agents"])]
 
 
 def check_report(process, report, plan):
@@ -127,49 +149,87 @@ def check_report(process, report, plan):
         aborts = [reason for reason in aborts if reason not in gloo_alone]
     assert len(aborts) <= frees.count("Abort")
     assert plan["stuck"] is None or frees.count("Destroy") < 2, "stuck work was destroyed"
-    if any(result.reason == "deadline" for result in report.results):
-        # Only a rank that is lost after its vote to destroy can hold a free.
-        assert plan["phase"] in PHASES[4:] and plan["fault"] in ("kill", "freeze", "SIGTERM")
+    for result in (result for result in report.results if result.reason == "deadline"):
+        if "would go on with garbage" in result.detail:
+            assert plan["hook_reduces"] and any(hook.status == "overran" for hook in report.hooks)
+        else:  # Only a rank that is lost after its vote to destroy can hold a free.
+            assert plan["phase"] in PHASES[4:] and plan["fault"] in lost_ranks(plan)
     if any(result.reason != "process_exit" for result in report.results):
         own_wait = min(report.phases.get("peers", 0), PEER_TIMEOUT)
         assert process.notes["longest_call"] < own_wait + TIMEOUT + SLACK
 
 
+def start(ranks, plan):
+    flags = [f"--teardown-timeout={TIMEOUT}", f"--peer-timeout={PEER_TIMEOUT}", "--report-dir=."]
+    options = {"runner": flags + ["--wake-proxies"] * plan["wake"], "hook_timeout": HOOK_TIMEOUT}
+    if plan["agents"]:
+        return ranks.on_nodes(main, plan["agents"], env=NCCL_LOG, **options, **plan)
+    variables = NCCL_LOG | {RANKS_PER_HOST: str(plan["per_host"])}
+    size = plan["world"] + plan["fault"].startswith("store")
+    return ranks(main, size=size, env=variables, **options, **plan)
+
+
+def check_exit_code(process, data, plan):
+    fault, early = plan["fault"], plan["phase"] in PHASES[:2]
+    assert process.code != 0 or data["error"] is None, "a failure exited 0"
+    assert process.code != 0 or process.index != plan["stuck"], "discarded work exited 0"
+    if fault == "late" and plan["stuck"] is None:
+        assert process.code == 0
+        assert data["clean"] or not early
+    elif early and (
+        fault in ("raise", "SIGTERM", "SIGINT") or (plan["agents"] and "store" in fault)
+    ):
+        assert process.code != 0, "the job's failure exited 0"
+    elif early and fault == "kill":  # Like os._exit(0), so it fails no rank that has finished.
+        assert not data["clean"]
+    if process.index == plan["victim"] and fault in ("raise", "SIGTERM", "SIGINT"):
+        assert process.code != 0, "a failure exited 0"
+
+
+def check_root_cause(job, plan):
+    """With a second fault, in the form of stuck work, either rank is a right answer."""
+    fault, victim = plan["fault"], plan["victim"]
+    if fault not in ("raise", "kill", "SIGTERM", "SIGINT") or plan["stuck"] is not None:
+        return
+    job.wait(60, ranks=[job.node_of[victim]])
+    blamed, code, text = job.root_cause(job.node_of[victim])
+    assert (blamed, code) == (victim, job.ranks[victim].code), "torchrun blames another rank"
+    assert fault != "raise" or 'raise RuntimeError("injected")' in text
+    for node in {job.node_of[p.index] for p in job.ranks if p.code} - {job.node_of[victim]}:
+        assert f"rank {victim} failed" in job.wait(60, ranks=[node]).root_cause(node)[2]
+
+
 @pytest.mark.timeout(600)
 def test_the_promise_holds(ranks, seed):
     plan = plan_for(seed)
-    fault, world, victim = plan["fault"], plan["world"], plan["victim"]
-    flags = [f"--teardown-timeout={TIMEOUT}", f"--peer-timeout={PEER_TIMEOUT}", "--report-dir=."]
-    flags += ["--wake-proxies"] * plan["wake"]
-    size = world + fault.startswith("store")
-    variables = NCCL_LOG | {RANKS_PER_HOST: str(plan["per_host"])}
-    variables |= QUIET_WATCHDOG if plan["per_host"] < world else {}
-    job = ranks(main, size=size, runner=flags, env=variables, **plan)
-    living = [index for index in range(world) if (fault, index) != ("freeze", victim)]
-    job.wait(150, ranks=living)
-    job.wait_for_note("struck", victim)
-    print(plan, job)
+    fault, victim, job = plan["fault"], plan["victim"], start(ranks, plan)
+    living = [index for index in range(plan["world"]) if (fault, index) != ("freeze", victim)]
 
-    for process in (job[index] for index in living):
+    def processes():
+        return [(job.ranks if plan["agents"] else job)[index] for index in living]
+
+    if plan["agents"] and fault == "store-dies":
+        job.until((job.folder / "fault").exists, 150)
+        os.kill(job[0].pid, signal.SIGKILL)
+        living = [index for index in living if job.node_of[index]]
+    ended = job.until(lambda: all(process.code is not None for process in processes()), 150)
+    print(plan, job)
+    assert ended and (job.folder / "fault").exists()
+
+    for process in processes():
         if (fault, process.index) == ("kill", victim):
             continue
         by_signal = {"SIGINT": (130, -signal.SIGINT), "SIGTERM": (143,)}.get(fault, ())
-        assert process.code in (0, 1, *by_signal), "it crashed"
-        assert process.ended_at - process.notes["ending"] < PEER_TIMEOUT + TIMEOUT + 20
-        assert process.index not in job.leftovers()
+        by_agent = (143, -signal.SIGTERM) if plan["agents"] else ()
+        assert process.code in (0, 1, *by_signal, *by_agent), "it crashed"
+        limit = PEER_TIMEOUT + TIMEOUT + HOOK_TIMEOUT * plan["hook_reduces"] + 20
+        assert process.ended_at - process.notes["ending"] < limit
+        with pytest.raises(ProcessLookupError):
+            os.killpg(process.pid, 0)
         data = json.loads((job.folder / f"rank-{process.index}.json").read_text())
         check_report(process, nt.Report.from_dict(data), plan)
         assert (job.folder / f"saved-{process.index}").exists(), "a save was lost"
-        assert process.code != 0 or data["error"] is None, "a failure exited 0"
-        if fault == "late":
-            assert process.code == 0
-            assert data["clean"] or plan["stuck"] is not None or plan["phase"] in PHASES[2:]
-        elif fault != "freeze" and "store" not in fault and plan["phase"] in PHASES[:2]:
-            if (fault, victim) == ("kill", 0):  # The store went with it, so nobody can be told.
-                assert "store_lost" in [result["reason"] for result in data["results"]]
-            elif fault == "kill":  # Like os._exit(0), so it fails no rank that has finished.
-                assert not data["clean"]
-            else:
-                assert process.code != 0, "a peer's failure exited 0"
-    if fault.startswith("SIG") or fault == "raise":
-        assert job[victim].code != 0, "a failure exited 0"
+        assert not process.notes.get("garbage"), "a hook went on after an abort"
+        check_exit_code(process, data, plan)
+    if plan["agents"]:
+        check_root_cause(job, plan)

@@ -153,8 +153,8 @@ def test_the_exit_timer_ends_a_failed_process_that_will_not_exit(raw_ranks):
     assert job.codes == [4] and "stuck on its way out" in job[0].err and "in idle" in job[0].err
 
 
-@pytest.mark.parametrize(("flags", "code"), [([], 0), (["--stuck-exit-code=75"], 75)])
-def test_finished_work_whose_teardown_is_stuck(ranks, flags, code):
+@pytest.mark.parametrize(("flags", "code"), [([], 1), (["--stuck-exit-code=75"], 75)])
+def test_a_program_that_leaves_the_device_stuck(ranks, flags, code):
     def main():
         me = rank.raw()
         rank.kept = me.connect("not torch's")
@@ -244,3 +244,26 @@ def test_ranks_that_the_script_spawns_are_guarded(tmp_path, method, ending):
     reports = [json.loads((tmp_path / f"rank-{n}.json").read_text()) for n in (0, 1)]
     assert [report["clean"] for report in reports] == [ending == "pass"] * 2
     assert ("RuntimeError: boom" in result.stderr) == (ending == "fail")
+
+
+@pytest.mark.parametrize(
+    ("ending", "code"),
+    [
+        ("pass", 1),
+        ("dist.destroy_process_group(); rank.note(went_on=True)", 1),
+        ("dist.destroy_process_group(group); rank.note(went_on=True)", 1),
+        ("nt.destroy_process_group(timeout=3)", 1),
+        ("nt.destroy_process_group(mode='abort')", 0),
+        ("nt.destroy_process_group(group, timeout=3)", 0),
+    ],
+)
+def test_stuck_work_fails_the_job_unless_the_program_asked_for_its_abort(ranks, ending, code):
+    def main(ending):
+        _, group = rank.init("nccl", 1)
+        if rank.index == 0:
+            rank.stall(group)
+        exec(ending, globals(), {"group": group})
+
+    job = ranks(main, runner=["--teardown-timeout=4"], ending=ending).wait()
+    assert job[0].code == code and not job[0].notes, job
+    assert ("never finished" in job[0].err) == bool(code), job

@@ -226,3 +226,32 @@ def test_the_default_limit_does_not_cut_the_save_of_a_program_with_its_own_handl
         nt.track(ThreadPoolExecutor().submit(time.sleep, 27))
 
     assert raw_ranks(main, size=1, runner=[]).succeed()[0].err == ""
+
+
+@pytest.mark.parametrize(
+    ("handler", "code"),
+    [("signal.SIG_DFL", 129), ("signal.SIG_IGN", 0), ("lambda *_: sys.exit(5)", 5)],
+)
+def test_sighup_takes_the_path_of_sigterm(raw_ranks, handler, code):
+    def main(handler):
+        signal.signal(signal.SIGHUP, eval(handler))
+        with nt.guard():
+            rank.slow_save(1)
+            os.kill(os.getpid(), signal.SIGHUP)
+            time.sleep(0.5)
+
+    job = raw_ranks(main, size=1, handler=handler).wait()
+    assert job.codes == [code] and "saved" in job[0].notes, job
+
+
+def test_sighup_ends_a_blocked_rank_after_its_save(ranks):
+    def main():
+        rank.init("nccl")
+        rank.slow_save(2)
+        rank.idle() if rank.index else rank.block()
+
+    job = ranks(main, runner=[])
+    job.wait_for_note("blocked")
+    os.kill(job[0].pid, signal.SIGHUP)
+    assert job.wait(ranks=[0]).codes[0] == 129 and "saved" in job[0].notes, job
+    assert "rank 0 failed: it got SIGHUP" in job[1].err

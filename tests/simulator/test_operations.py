@@ -170,21 +170,6 @@ def test_the_exit_waits_for_a_watchdog_that_is_still_logging_the_error(ranks):
     assert job.codes == [0, -9], job[0].err[-1500:]
 
 
-@pytest.mark.xfail(raises=AssertionError, reason="torch's watchdog acts on a network error first")
-def test_a_network_error_ends_the_job_through_its_saves_in_torchruns_watchdog_mode(ranks):
-    def main():
-        rank.init("nccl")
-        nt.before_teardown(lambda: rank.note(saved=True), when="always")
-        if rank.index == 1:
-            time.sleep(0.5)
-            os.kill(os.getpid(), signal.SIGKILL)
-        rank.block()
-
-    job = ranks(main, runner=[], env=SEPARATE_HOSTS | {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"})
-    job.wait(ranks=[1]).until(lambda: job[0].code is not None, 6)
-    assert (job[0].code, set(job[0].notes)) == (1, {"blocked", "saved"})
-
-
 def test_the_option_places_ranks_by_their_rank_or_else_by_their_device():
     code = """
 import ctypes, os

@@ -33,21 +33,18 @@ NCCL_LOG = {
 }
 # torch 2.7 has its flight recorder off by default.
 RECORDER = {"TORCH_NCCL_TRACE_BUFFER_SIZE": "2000"}
+# Into the rank's folder, where torch would write to the home directory.
+DUMPS = {"TORCH_FR_DUMP_TEMP_FILE": "trace_"}
 SEPARATE_HOSTS = {simulate.RANKS_PER_HOST: "1"}
-# Between hosts, a rank's abort or death is a network error for its peer. torch's watchdog would
-# then end that process, or hold its teardown for up to a minute.
-QUIET_WATCHDOG = {
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
-    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
-    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",  # A dump that is still running at exit aborts the process.
-    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "50",
-}
+# For programs that use no guard, runner or install(). Between hosts, a rank's abort or death is a
+# network error for its peer, over which torch's own watchdog would end that process.
+QUIET_WATCHDOG = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0"}
 
 
 def child_environment(*, simulated=True, nccl=None):
     variables = simulate.environment(nccl) if simulated else dict(os.environ)
     path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
-    return variables | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+    return variables | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"} | DUMPS
 
 
 def run(*command, simulated=False, limit=120, env=None, cwd=None):
@@ -85,7 +82,7 @@ def torchrun(*arguments, **options):
 @dataclass
 class Rank:
     folder: Path
-    index: int
+    index: int | str
     pid: int
     code: int | None = None
     ended_at: float | None = None
@@ -116,7 +113,9 @@ class Rank:
     @property
     def frees(self):
         """Destroy or Abort for each communicator that NCCL freed. Fails on a double free."""
-        found = re.findall(r"comm (0x\w+) .* - (Destroy|Abort) COMPLETE", self._read("nccl"))
+        log = self.folder / f"{self.pid}.nccl"  # Under torchrun.
+        text = log.read_text(errors="replace") if log.exists() else self._read("nccl")
+        found = re.findall(r"comm (0x\w+) .* - (Destroy|Abort) COMPLETE", text)
         assert len(dict(found)) == len(found), f"freed twice: {found}"
         return [how for _, how in found]
 
@@ -220,22 +219,73 @@ class Job(list):
         self.wait(30)
 
 
+class TorchrunJob(Job):
+    """The agents, in order."""
+
+    def __init__(self, zygote, folder, nodes):
+        super().__init__(zygote, folder)
+        self.node_of = [node for node, size in enumerate(nodes) for _ in range(size)]
+
+    @property
+    def ranks(self):
+        """As they are now."""
+        ends = [self.folder / f"{index}.ended" for index in range(len(self.node_of))]
+        known = [json.loads(end.read_text()) if end.exists() else [0] for end in ends]
+        return [Rank(self.folder, index, *values) for index, values in enumerate(known)]
+
+    def root_cause(self, node):
+        """The rank, exit code and text that this agent's summary gives."""
+        found = re.search(
+            r"(?s)Root Cause.*?rank +: (\d+).*?exitcode +: (-?\d+).*?traceback : (.*)",
+            self[node].err,
+        )
+        assert found, self
+        return int(found[1]), int(found[2]), found[3]
+
+    def __repr__(self):
+        return repr([*self, *self.ranks])
+
+
 class Launcher:
     """`launcher(main, ...)` starts a job and returns at once. `params` go to `main`."""
 
     def __init__(self, zygote, folder):
         self._zygote, self._folder, self._jobs = zygote, folder, []
 
-    def __call__(self, main, *, size=2, env=None, runner=None, around="{}", args=(), **params):
+    def _write(self, main, around, params):
+        """Returns a new folder, and the script that calls `main`."""
         folder = Path(tempfile.mkdtemp(dir=self._folder))
-        script = main
-        if callable(main):
-            script = folder / "main.py"
-            preamble = PREAMBLE + (TORCH_PREAMBLE if self._zygote.with_torch else "")
-            source = textwrap.dedent(inspect.getsource(main))
-            source = source[source.index(f"def {main.__name__}(") :]  # Without its decorators.
-            call = around.format(f"{main.__name__}(**{params!r})")
-            script.write_text(f"{preamble}\n{source}\n{call}\n")
+        if not callable(main):
+            return folder, main
+        preamble = PREAMBLE + (TORCH_PREAMBLE if self._zygote.with_torch else "")
+        source = textwrap.dedent(inspect.getsource(main))
+        source = source[source.index(f"def {main.__name__}(") :]  # Without its decorators.
+        call = around.format(f"{main.__name__}(**{params!r})")
+        (folder / "main.py").write_text(f"{preamble}\n{source}\n{call}\n")
+        return folder, folder / "main.py"
+
+    def on_nodes(self, main, nodes, *, env=None, runner=None, around="{}", **params):
+        """Under torchrun. `nodes` has each agent's number of ranks, and each is a host of its
+        own."""
+        folder, script = self._write(main, around, params)
+        shared, job = launch.rank_variables(1)[0], TorchrunJob(self._zygote, folder, nodes)
+        self._jobs.append(job)
+        program = [] if runner is None else ["-m", "nccl_teardown", "run", *runner]
+        for node, size in enumerate(nodes):
+            options = [f"--nproc-per-node={size}", f"--nnodes={len(nodes)}", f"--node-rank={node}"]
+            options += ["--master-addr=127.0.0.1", f"--master-port={shared['MASTER_PORT']}"]
+            own = {key: value.format(rank="%p") for key, value in (env or {}).items()}
+            request = {
+                "script": str(TESTS / "support" / "agent.py"),
+                "env": shared | {"NCCL_HOSTID": f"node-{node}", "TMPDIR": str(folder)} | own,
+                "runner": None,
+                "args": [*options, *program, str(script)],
+            }
+            job.append(self._zygote.spawn(folder, f"agent-{node}", **request))
+        return job
+
+    def __call__(self, main, *, size=2, env=None, runner=None, around="{}", args=(), **params):
+        folder, script = self._write(main, around, params)
         job = Job(self._zygote, folder)
         self._jobs.append(job)
         for index, variables in enumerate(launch.rank_variables(size)):

@@ -1,8 +1,10 @@
 """What a rank of a test uses. Its working folder is shared with its peers and with the test."""
 
+import concurrent.futures
 import ctypes
 import json
 import os
+import threading
 import time
 from pathlib import Path
 
@@ -65,7 +67,7 @@ def init(backend="nccl", subgroups=0, *, eager=False, **options):
     import torch.distributed as dist
 
     if "nccl" in backend:
-        torch.cuda.set_device(index % torch.cuda.device_count())
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", index)) % torch.cuda.device_count())
     if eager:
         options["device_id"] = torch.device("cuda", torch.cuda.current_device())
     dist.init_process_group(backend, **options)
@@ -111,6 +113,20 @@ def block():
     note(blocked=time.time())
     torch.cuda.synchronize()
     note(went_on=True)
+
+
+def slow_save(seconds):
+    """A tracked save that is in flight for `seconds`, on a thread that Python would not wait
+    for."""
+    import nccl_teardown as nt
+
+    def write():
+        time.sleep(seconds)
+        note(saved=time.time())
+        future.set_result(None)
+
+    future = nt.track(concurrent.futures.Future())
+    threading.Thread(target=write, daemon=True).start()
 
 
 def save(name, value=""):

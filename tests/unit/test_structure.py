@@ -42,6 +42,10 @@ TAKE_SECONDS = {"after", "within", "shifted", "sleep", "bound", "timedelta", "ac
         "HANDLER_SHARE < BLOCKED_SHARE < LAPSE_SHARE < 1 - ABORT_SHARE",
         "1 - ABORT_SHARE < SIDE_HANDLER_SHARE < LAST_SHARE < 1",
         "FINALIZE_LIMIT < EXIT_TIMEOUT",
+        "FLAG_LEAD < FLAG_LIMIT",
+        "WATCHDOG_LOOK + RECOVERY + STUCK_DEVICE < TORCH_KILL_DELAY",
+        "STUCK_DEVICE + HEARTBEAT < HOOKS_START",
+        "HEARTBEAT + FAREWELL_LOOK < HOST_LINGER < SAVER_SILENCE",
         "STORE_WAIT * 1000 < 2**31",
     ],
 )

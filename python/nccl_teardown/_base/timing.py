@@ -85,7 +85,7 @@ MONITOR_END = 0.25  # For a monitor that has been told to stop to say so in the 
 WATCHDOG_LOOK = 0.5  # Between looks for an error. torch's own watchdog may look only once a second.
 THREAD_NAME = 0.5  # For the classic backend's watchdog thread to start and name itself.
 RECOVERY = 10.0  # With no guard, for a side thread to tear a broken world down.
-RECORDS_DUMP = 5.0  # After an error, for the classic backend to save its flight recorder.
+RECORDS_DUMP = 5.0  # After an error, the least that torch gets to save the ranks' flight recorders.
 
 # The end of a job.
 

@@ -38,7 +38,9 @@ class Aftermath:
         hooks: HookQueue,
         exit_status: ExitStatus,
         options: Callable[[], Options | None],
+        is_dumping: Callable[[], bool],
     ) -> None:
+        self._is_dumping = is_dumping
         self._context, self._clock, self._system = context, context.clock, context.system
         self._hooks, self._exit, self._options = hooks, exit_status, options
         self.writers = Writers()
@@ -90,12 +92,17 @@ class Aftermath:
             soon &= self._clock.now() < began + timing.HOOKS_START
             works = [w for w in self._hooks.local_work(began, queued=soon) if w.thread not in stuck]
             self._saving.show(max(w.timeout for w in works)) if works else self._saving.hide()
-            world.tell_saving(bool(works))
+            world.tell_saving(bool(works) or self._awaits_records())
             for thread in {work.thread for work in works if work.thread and world.uses_nccl()}:
                 if blockage.holds(thread, over):
                     stuck.add(thread)
             if self._clock.after(timing.THREAD_LOOK).wait(over):
                 return
+
+    def _awaits_records(self) -> bool:
+        """Only where the error came first. After a peer's failure the records say nothing new."""
+        failure = self._failure
+        return failure is not None and failure.cause.rank == failure.rank and self._is_dumping()
 
     # The failure.
 
@@ -152,6 +159,8 @@ class Aftermath:
         peer's save may be waiting for, as its exit would."""
         if exiting:
             self.writers.kill()
+            hurry = self._context.hurry
+            self._clock.never().poll(lambda: hurry.notice.is_set or not self._awaits_records())
         if world is not None:
             gone = world.say_farewell(exiting=exiting)
             if gone is not None and self._failure is not None:

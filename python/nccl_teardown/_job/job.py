@@ -28,6 +28,10 @@ def log_traceback(rank: int | None, error: BaseException) -> None:
     log(logging.ERROR, rank, f"the job failed\n{text}")
 
 
+class DiscardedWorkError(TeardownError):
+    """The program ran to its end, but work that it had started did not."""
+
+
 class _Ender(enum.Enum):
     BLOCK = enum.auto()
     SIDE_THREAD = enum.auto()
@@ -150,7 +154,7 @@ class Job:
         if (world := process.last_world()) and (failure := world.failure_elsewhere(wait=True)):
             raise failure
         if world is not None and world.discarded:
-            raise TeardownError(f"{world.discarded}, so the job has not succeeded")
+            raise DiscardedWorkError(f"{world.discarded}, so the job has not succeeded")
 
     def _raise_if_preempted(self) -> None:
         if (asked := arguments.failure(self.process.sigterm.exit_asked_for())) is not None:

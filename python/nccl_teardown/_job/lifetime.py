@@ -7,7 +7,7 @@ import logging
 from .._base import arguments, interpreter, timing
 from .._errors import PeerFailedError, exit_code
 from .._report import log
-from .job import Job, log_traceback
+from .job import DiscardedWorkError, Job, log_traceback
 
 
 class Lifetime:
@@ -56,7 +56,8 @@ class Lifetime:
         except BaseException as late:
             if not isinstance(late, PeerFailedError | SystemExit):  # Those have been named.
                 log(logging.ERROR, job.report.rank, str(late) or type(late).__name__)
-            self._exit.note(ending=exit_code(late))
+            stuck = isinstance(late, DiscardedWorkError) and not job.report.released
+            self._exit.note(ending=(self._stuck_code if stuck else 0) or exit_code(late))
         self._exit.note(program=self._code, leaked=0 if job.report.released else self._stuck_code)
         is_rank = job.report.rank is not None or not interpreter.is_multiprocessing_child()
         if is_rank and self._exit.code(program=self._code or 0, unsaved=False, leaked=0):

@@ -56,8 +56,10 @@ class Process:
         self.hooks = HookQueue(context, self._hook_ended, lambda s: self.aftermath.saves_changed(s))
         self.exit = ExitStatus(context.system, self.hooks.not_run)
         self.sigterm = SigtermHandler(context, self.exit, self.device, self.hooks.awaits_save)
-        self.aftermath: Aftermath = Aftermath(context, self.hooks, self.exit, lambda: self.options)
         self.handover, self.watchdog = Handover(context), Watchdog(context)
+        self.aftermath: Aftermath = Aftermath(
+            context, self.hooks, self.exit, lambda: self.options, self.watchdog.is_dumping
+        )
         # While a thread has a list here, the patched destroy adds subgroups to it and frees none.
         self.collected_groups = contextvars.ContextVar[list[Any] | None]("groups", default=None)
         # Set around a framework's clean-up by a caller that knows that the job has failed.

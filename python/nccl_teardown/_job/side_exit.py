@@ -30,7 +30,6 @@ def end_process(process: Process, error: BaseException, code: int | None = None)
         for job in process.jobs:
             job.conclude_from_side(error)
         process.aftermath.wait_for_saves(world, exiting=True)
-        process.context.hurry.wait(process.watchdog.records_saved())
         process.aftermath.before_exit()
     finally:
         process.exit.exit_now()

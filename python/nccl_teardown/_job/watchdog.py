@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from .._base import timing
 from .._base.background_call import BackgroundCall
-from .._base.clock import Deadline, Latch
+from .._base.clock import Latch
 from .._base.patching import PatchSets
 from .._base.stop import Cause
 from .._report import Reason, log
@@ -26,12 +26,12 @@ _TOO_LATE = (
 
 @dataclass(frozen=True)
 class Breakage:
-    """`freed` is set once someone aborts or shuts down the backend, and so has dealt with it. The
-    process should not end before `records_saved`, or torch's flight recorder would be lost."""
+    """`freed` is set once someone aborts or shuts down the backend, and so has dealt with it.
+    `dump_began` is when torch began to save its flight recorder, on the wall clock, if it did."""
 
     cause: Cause
     freed: Latch[None]
-    records_saved: Deadline
+    dump_began: float | None
 
 
 class Watchdog:
@@ -90,8 +90,14 @@ class Watchdog:
         known = self._breakage
         return None if known is None or known.freed.is_set else known
 
-    def records_saved(self) -> Deadline:
-        return self._clock.after(0) if self._breakage is None else self._breakage.records_saved
+    def is_dumping(self) -> bool:
+        """Whether an exit now could lose the flight recorders that torch saves after an error."""
+        began = None if self._breakage is None else self._breakage.dump_began
+        if began is None or not 0 <= (age := self._clock.wall() - began) < timing.TORCH_KILL_DELAY:
+            return False
+        # The peers write theirs a little later, and this rank cannot see those.
+        is_written = self._context.torch.watchdogs.last_dump() > began - timing.RECORDS_DUMP
+        return age < timing.RECORDS_DUMP or not is_written
 
     def _watch(self, stopped: Latch[None], respond: Callable[[Breakage], None]) -> None:
         while not self._clock.after(timing.WATCHDOG_LOOK).wait(stopped):
@@ -104,6 +110,6 @@ class Watchdog:
         for quiet, freed in tuple(self._watched.values()):
             trouble = (everywhere or not quiet.is_watched_natively) and quiet.trouble()
             if trouble and not freed.is_set:
-                saved = self._clock.after(timing.RECORDS_DUMP * quiet.dumps_records_late)
-                return Breakage(Cause(Reason.NCCL_ERROR, trouble, group=quiet.name), freed, saved)
+                began = self._clock.wall() if quiet.will_dump_records() else None
+                return Breakage(Cause(Reason.NCCL_ERROR, trouble, group=quiet.name), freed, began)
         return None

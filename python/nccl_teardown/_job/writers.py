@@ -4,7 +4,6 @@ process group, and ends them with their rank."""
 from __future__ import annotations
 
 import multiprocessing.process
-import multiprocessing.resource_tracker
 import os
 import signal
 import sys
@@ -69,7 +68,9 @@ class Writers:
             original(child)
             return
         if method != "fork":
-            multiprocessing.resource_tracker.ensure_running()  # Starting it would undo the mask.
+            from multiprocessing import resource_tracker  # Importing it registers with atexit.
+
+            resource_tracker.ensure_running()  # Starting it would undo the mask.
         child._target = _Sheltered(child._target)
         # The child inherits the mask, which covers the seconds that it spends on its imports.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, PREEMPTING)

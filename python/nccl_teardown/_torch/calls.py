@@ -29,6 +29,7 @@ class Call:
 
 def in_progress() -> list[Call]:
     frames, calls = sys._current_frames(), []
+    del frames[threading.get_ident()]  # This frame would hold itself, and the caller's groups.
     for thread in threading.enumerate():
         frame = frames.get(thread.ident or 0)
         if frame is not None and registries.is_communicating(frame.f_globals.get("__name__", "")):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 import weakref
 from collections.abc import Callable, Iterator
@@ -92,11 +93,10 @@ class QuietBackend:
     def unwatch(self) -> None:
         _core.unwatch_backend(id(self.backend))
 
-    @property
-    def dumps_records_late(self) -> bool:
-        """Whether torch writes its flight recorder to a file only some seconds after an error."""
-        wanted = _setting("NCCL_DUMP_ON_TIMEOUT", "1") in _TRUE
-        return wanted and Kind.of(self.backend) is Kind.NCCL
+    def will_dump_records(self) -> bool:
+        """Whether torch now writes every rank's flight recorder to a file, which takes seconds."""
+        wanted = _setting("FR_DUMP_ON_TIMEOUT", _setting("NCCL_DUMP_ON_TIMEOUT", "1")) in _TRUE
+        return wanted and self.backend.get_error().name != "SUCCESS"
 
     def trouble(self) -> str | None:
         error = self.backend.get_error().name
@@ -115,9 +115,22 @@ class QuietBackend:
         return timing.PEER_TIMEOUT if limit is None else float(limit.total_seconds())
 
 
+def _last_dump() -> float:
+    """When torch last wrote a flight recorder to a file on this machine, on the wall clock."""
+    cache = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
+    names = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
+    patterns = [f"{glob.escape(os.environ[name])}*" for name in names if name in os.environ]
+    times = [0.0]
+    for pattern in patterns or [f"{glob.escape(cache)}/torch/*_trace_rank_*"]:
+        with contextlib.suppress(OSError):
+            times += map(os.path.getmtime, glob.glob(pattern))
+    return max(times)
+
+
 class Watchdogs:
     """The seam owns it. It remembers which groups were made quiet. Any thread may call."""
 
+    last_dump = staticmethod(_last_dump)
     feed = staticmethod(_core.feed_watchdog)
 
     def __init__(self) -> None:

@@ -51,14 +51,20 @@ class Drain:
         return deadline.within(timing.IDLE_DEVICE).wait(self.ended)
 
     def work_in_flight(self, deadline: Deadline, *, ask_device: bool) -> dict[str, str] | None:
-        """None if there is none. Otherwise what is on record, which can be nothing."""
+        """None if there is none. Otherwise what is on record, which can be nothing.
+
+        Without `ask_device`, a clean record is enough. The record lags, so it never proves work.
+        """
         ask_device |= self._sync is not None
         if ask_device and self.ends_at_once(deadline):
             return None
-        limit = deadline.within(timing.IDLE_DEVICE_BUSY_HOST if ask_device else timing.DRAIN_LOOK)
         pending = BackgroundCall(self._clock, "read-records", self._pending)
-        limit.wait(pending.ended, self.ended if ask_device else Latch())
-        return pending.value or ({} if ask_device and not limit.wait(self.ended) else None)
+        if not ask_device:
+            deadline.within(timing.DRAIN_LOOK).wait(pending.ended)
+            if not pending.value:
+                return None
+        idle = deadline.within(timing.IDLE_DEVICE_BUSY_HOST).wait(self.ended)
+        return None if idle else pending.value or {}
 
     def is_busy(self) -> bool:
         """Whether any of the groups may have work left. Other work on the device does not count."""

@@ -287,8 +287,10 @@ class GroupTeardown:
 
     def _weigh_work_in_flight(self, decision: Decision, drain: Drain) -> str:
         aborted = [t for t in self._targets if t.uses_nccl and decision.cause_for(t, Kind.NCCL)]
-        hooks = [] if all(t.mode == "abort" for t in aborted) else self._running_hooks()
-        in_flight = drain.work_in_flight(self._end, ask_device=bool(hooks)) if aborted else None
+        if all(target.mode == "abort" for target in aborted):  # The program knows what it discards.
+            return ""
+        hooks = self._running_hooks()
+        in_flight = drain.work_in_flight(self._end, ask_device=bool(hooks))
         if in_flight is None:
             return ""
         if hooks:
@@ -312,12 +314,11 @@ class GroupTeardown:
                 continue
             if dead:
                 self.discarded = "the device has an error"
-            elif in_flight and target.name in in_flight:
-                operation = in_flight[target.name].rpartition(":")[2]
+            elif target.name in (in_flight or ()) and result.outcome is Outcome.ABORTED:
+                operation = (in_flight or {})[target.name].rpartition(":")[2]
                 self.discarded = f"{operation} on group {target.name!r} never finished"
-            # With nothing on record, a busy device that the abort has freed was busy with NCCL.
-            elif in_flight == {} and result.outcome is Outcome.ABORTED:
-                self.discarded = "NCCL work never finished"
+            elif in_flight is not None and self.whole_world and not self.discarded:
+                self.discarded = "work on the device never finished"
 
     # Acting.
 
