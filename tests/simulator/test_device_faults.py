@@ -211,6 +211,8 @@ def test_finished_batches_and_past_worlds_are_not_blamed(ranks, nccl_backend):
         rank.meet()
         nt.destroy_process_group(mode="abort")
 
+    if nccl_backend == "nccl2":
+        pytest.skip("where this is not the default backend, it has no flight recorder")
     ranks(main, backend=nccl_backend, env=RECORDER).succeed()
 
 

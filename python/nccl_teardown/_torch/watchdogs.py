@@ -96,7 +96,9 @@ class QuietBackend:
     def will_dump_records(self) -> bool:
         """Whether torch now writes every rank's flight recorder to a file, which takes seconds."""
         wanted = _setting("FR_DUMP_ON_TIMEOUT", _setting("NCCL_DUMP_ON_TIMEOUT", "1")) in _TRUE
-        return wanted and self.backend.get_error().name != "SUCCESS"
+        # torch 2.14's newer backend has no recorder, and later ones dump from an abort hook.
+        can = Kind.of(self.backend) is Kind.NCCL or hasattr(self.backend, "supports_abort_hooks")
+        return wanted and can and self.backend.get_error().name != "SUCCESS"
 
     def trouble(self) -> str | None:
         error = self.backend.get_error().name

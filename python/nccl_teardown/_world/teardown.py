@@ -312,13 +312,14 @@ class GroupTeardown:
         for target, result in zip(self._targets, results, strict=True):
             if target.mode == "abort" or result.clean or not target.uses_nccl:
                 continue
+            was_aborted = result.outcome is Outcome.ABORTED
             if dead:
                 self.discarded = "the device has an error"
-            elif target.name in (in_flight or ()) and result.outcome is Outcome.ABORTED:
-                operation = (in_flight or {})[target.name].rpartition(":")[2]
+            elif in_flight and target.name in in_flight and was_aborted:
+                operation = in_flight[target.name].rpartition(":")[2]
                 self.discarded = f"{operation} on group {target.name!r} never finished"
-            elif in_flight is not None and self.whole_world and not self.discarded:
-                self.discarded = "work on the device never finished"
+            elif in_flight is not None and (self.whole_world or (was_aborted and not in_flight)):
+                self.discarded = self.discarded or "work on the device never finished"
 
     # Acting.
 
