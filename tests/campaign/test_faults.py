@@ -196,7 +196,10 @@ def check_root_cause(job, plan):
     assert (blamed, code) == (victim, job.ranks[victim].code), "torchrun blames another rank"
     assert fault != "raise" or 'raise RuntimeError("injected")' in text
     for node in {job.node_of[p.index] for p in job.ranks if p.code} - {job.node_of[victim]}:
-        assert f"rank {victim} failed" in job.wait(60, ranks=[node]).root_cause(node)[2]
+        text = job.wait(60, ranks=[node]).root_cause(node)[2]
+        # The first node's agent takes the store along, and no rank is left there to say why.
+        is_untold = (fault, victim, plan["agents"][0]) == ("kill", 0, 1)
+        assert f"rank {victim} failed" in text or (is_untold and "the store is gone" in text)
 
 
 @pytest.mark.timeout(600)

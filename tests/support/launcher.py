@@ -79,6 +79,13 @@ def torchrun(*arguments, **options):
     return run(*torch_run, "--nproc-per-node=2", *arguments, simulated=True, **options)
 
 
+def root_cause(log):
+    """The rank, exit code and text that an agent's summary gives."""
+    found = re.search(r"(?s)Root Cause.*?rank +: (\d+).*?code +: (-?\d+).*?traceback : (.*)", log)
+    assert found, log
+    return int(found[1]), int(found[2]), found[3]
+
+
 @dataclass
 class Rank:
     folder: Path
@@ -234,13 +241,7 @@ class TorchrunJob(Job):
         return [Rank(self.folder, index, *values) for index, values in enumerate(known)]
 
     def root_cause(self, node):
-        """The rank, exit code and text that this agent's summary gives."""
-        found = re.search(
-            r"(?s)Root Cause.*?rank +: (\d+).*?exitcode +: (-?\d+).*?traceback : (.*)",
-            self[node].err,
-        )
-        assert found, self
-        return int(found[1]), int(found[2]), found[3]
+        return root_cause(self[node].err)
 
     def __repr__(self):
         return repr([*self, *self.ranks])

@@ -21,6 +21,7 @@ from .exit_status import ExitStatus
 from .hook_queue import HookQueue
 from .node import Sign
 from .options import Options
+from .watchdog import Watchdog
 from .writers import Writers
 
 
@@ -38,9 +39,9 @@ class Aftermath:
         hooks: HookQueue,
         exit_status: ExitStatus,
         options: Callable[[], Options | None],
-        is_dumping: Callable[[], bool],
+        watchdog: Watchdog,
     ) -> None:
-        self._is_dumping = is_dumping
+        self._watchdog = watchdog
         self._context, self._clock, self._system = context, context.clock, context.system
         self._hooks, self._exit, self._options = hooks, exit_status, options
         self.writers = Writers()
@@ -102,7 +103,8 @@ class Aftermath:
     def _awaits_records(self) -> bool:
         """Only where the error came first. After a peer's failure the records say nothing new."""
         failure = self._failure
-        return failure is not None and failure.cause.rank == failure.rank and self._is_dumping()
+        is_first = failure is not None and failure.cause.rank == failure.rank
+        return is_first and self._watchdog.is_dumping(peers_too=True)
 
     # The failure.
 

@@ -58,7 +58,7 @@ class Process:
         self.sigterm = SigtermHandler(context, self.exit, self.device, self.hooks.awaits_save)
         self.handover, self.watchdog = Handover(context), Watchdog(context)
         self.aftermath: Aftermath = Aftermath(
-            context, self.hooks, self.exit, lambda: self.options, self.watchdog.is_dumping
+            context, self.hooks, self.exit, lambda: self.options, self.watchdog
         )
         # While a thread has a list here, the patched destroy adds subgroups to it and frees none.
         self.collected_groups = contextvars.ContextVar[list[Any] | None]("groups", default=None)
@@ -373,10 +373,12 @@ class Process:
 
     def _leave_groups_to_torch(self) -> None:
         """Their destructors wait for their work, and a quiet watchdog would let them for ever."""
-        broken = self.watchdog.breakage()
-        if (limit := self.watchdog.release_all()) is None:
+        if (left := self.watchdog.release_all()) is None:
             return
-        if broken:
+        is_broken, limit = left
+        if is_broken:
+            # torch's thread runs Python to save its records, and would crash the finalization.
+            self.clock.never().poll(lambda: not self.watchdog.is_dumping(peers_too=False))
             self.exit.note(ending=1)
             self.exit.bound(timing.FINALIZE_LIMIT)
             return

@@ -26,12 +26,10 @@ _TOO_LATE = (
 
 @dataclass(frozen=True)
 class Breakage:
-    """`freed` is set once someone aborts or shuts down the backend, and so has dealt with it.
-    `dump_began` is when torch began to save its flight recorder, on the wall clock, if it did."""
+    """`freed` is set once someone aborts or shuts down the backend, and so has dealt with it."""
 
     cause: Cause
     freed: Latch[None]
-    dump_began: float | None
 
 
 class Watchdog:
@@ -47,6 +45,9 @@ class Watchdog:
         self._patches, self._warned = PatchSets(), Latch[None]()
         self._watcher: Latch[None] | None = None  # Set to end the thread that watches.
         self._breakage: Breakage | None = None
+        # The rank under which torch saves its flight recorder, and when it began, on the wall
+        # clock.
+        self._dump: tuple[int, float] | None = None
 
     def take(self, backends: list[QuietBackend], respond: Callable[[Breakage], None]) -> None:
         """For the holder of the Process's lock."""
@@ -78,26 +79,30 @@ class Watchdog:
             self._watcher = None
             self._patches.undo(["frees"])
 
-    def release_all(self) -> float | None:
-        """For the exit, at which torch's destructors must run as they would without us. Returns the
-        longest timeout of the backends that were left."""
-        left = [quiet for quiet, _ in tuple(self._watched.values())]
+    def release_all(self) -> tuple[bool, float] | None:
+        """For the exit, at which torch's destructors must run as they would without us. Of the
+        backends that were left, returns whether one is broken, and the longest timeout."""
+        if not (left := [quiet for quiet, _ in tuple(self._watched.values())]):
+            return None
+        is_broken = self._find(everywhere=True) is not None
         self.release([quiet.backend for quiet in left])
-        return max((quiet.timeout() for quiet in left), default=None)
+        return is_broken, max(quiet.timeout() for quiet in left)
 
     def breakage(self) -> Breakage | None:
         """One that nobody has dealt with."""
         known = self._breakage
         return None if known is None or known.freed.is_set else known
 
-    def is_dumping(self) -> bool:
-        """Whether an exit now could lose the flight recorders that torch saves after an error."""
-        began = None if self._breakage is None else self._breakage.dump_began
-        if began is None or not 0 <= (age := self._clock.wall() - began) < timing.TORCH_KILL_DELAY:
+    def is_dumping(self, *, peers_too: bool) -> bool:
+        """Whether torch is still saving a flight recorder after an error. The peers write theirs a
+        little later, where this rank cannot see it."""
+        if self._dump is None:
             return False
-        # The peers write theirs a little later, and this rank cannot see those.
-        is_written = self._context.torch.watchdogs.last_dump() > began - timing.RECORDS_DUMP
-        return age < timing.RECORDS_DUMP or not is_written
+        rank, began = self._dump
+        age = self._clock.wall() - began
+        is_written = self._context.torch.watchdogs.last_dump(rank) > began - timing.RECORDS_DUMP
+        limit = timing.RECORDS_DUMP * peers_too if is_written else timing.TORCH_KILL_DELAY
+        return 0 <= age < limit
 
     def _watch(self, stopped: Latch[None], respond: Callable[[Breakage], None]) -> None:
         while not self._clock.after(timing.WATCHDOG_LOOK).wait(stopped):
@@ -110,6 +115,7 @@ class Watchdog:
         for quiet, freed in tuple(self._watched.values()):
             trouble = (everywhere or not quiet.is_watched_natively) and quiet.trouble()
             if trouble and not freed.is_set:
-                began = self._clock.wall() if quiet.will_dump_records() else None
-                return Breakage(Cause(Reason.NCCL_ERROR, trouble, group=quiet.name), freed, began)
+                if self._dump is None and quiet.will_dump_records():  # torch does so only once.
+                    self._dump = quiet.rank, self._clock.wall()
+                return Breakage(Cause(Reason.NCCL_ERROR, trouble, group=quiet.name), freed)
         return None

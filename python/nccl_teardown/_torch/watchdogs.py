@@ -82,6 +82,7 @@ class QuietBackend:
 
     backend: Backend
     name: str
+    rank: int  # In the world.
     thread: str
     is_watched_natively: bool = False
 
@@ -117,15 +118,15 @@ class QuietBackend:
         return timing.PEER_TIMEOUT if limit is None else float(limit.total_seconds())
 
 
-def _last_dump() -> float:
-    """When torch last wrote a flight recorder to a file on this machine, on the wall clock."""
+def _last_dump(rank: int) -> float:
+    """When torch last wrote that rank's flight recorder to a file, on the wall clock."""
     cache = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
     names = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
-    patterns = [f"{glob.escape(os.environ[name])}*" for name in names if name in os.environ]
+    starts = [glob.escape(os.environ[name]) for name in names if name in os.environ]
     times = [0.0]
-    for pattern in patterns or [f"{glob.escape(cache)}/torch/*_trace_rank_*"]:
+    for start in starts or [f"{glob.escape(cache)}/torch/*_trace_rank_"]:
         with contextlib.suppress(OSError):
-            times += map(os.path.getmtime, glob.glob(pattern))
+            times += map(os.path.getmtime, glob.glob(f"{start}{rank}"))
     return max(times)
 
 
@@ -151,8 +152,11 @@ class Watchdogs:
             return made, []
         self._quiet.add(group)
         name = str(registries.registry("pg_names").get(group, "?"))
+        rank = (registries.world() or group).rank()
         return made, [
-            QuietBackend(b, name, _new_watchdog_thread(threads) if Kind.of(b) is Kind.NCCL else "")
+            QuietBackend(
+                b, name, rank, _new_watchdog_thread(threads) if Kind.of(b) is Kind.NCCL else ""
+            )
             for b in _with_watchdog(group)
         ]
 
