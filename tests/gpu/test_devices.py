@@ -29,8 +29,8 @@ def gpu_ranks(launcher_with, record_property):
     launcher, jobs = launcher_with("torch", "torch.distributed", simulated=False), []
     hosts = {"NCCL_HOSTID": "host-{rank}"} if launch.gpu_count() < 2 else {}
 
-    def start(main, **options):
-        variables = hosts | QUIET_WATCHDOG | {"NCCL_DEBUG": "WARN"}
+    def start(main, watchdog=QUIET_WATCHDOG, **options):
+        variables = hosts | watchdog | {"NCCL_DEBUG": "WARN"}
         jobs.append(launcher(main, env=variables, **options))
         return jobs[-1]
 
@@ -95,6 +95,18 @@ def test_a_failed_rank_ends_its_blocked_peer(gpu_ranks):
     job = gpu_ranks(main, runner=[]).wait()
     assert job.codes == [1, 1] and "rank 1 failed: FileNotFoundError" in job[0].err, job
     assert "went_on" not in job[0].notes
+
+
+def test_a_collective_that_times_out_ends_the_job_after_its_save(gpu_ranks):
+    def main():
+        from datetime import timedelta
+
+        rank.init("nccl", timeout=timedelta(seconds=10))
+        rank.slow_save(16)
+        rank.idle() if rank.index else rank.block()
+
+    job = gpu_ranks(main, {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}, runner=["--preempt-timeout=2"])
+    assert job.wait().codes == [1, 1] and job[0].notes.keys() == {"blocked", "saved"}, job
 
 
 def test_a_short_benchmark_against_torch(record_property):
@@ -220,10 +232,10 @@ def test_a_sticky_error_cannot_hold_the_call(gpu_ranks):
             torch.cuda.synchronize()
         groups, raw = nt.destroy_process_group(timeout=5), comm.destroy(timeout=5)
         rank.note(groups=str(groups), raw=str(raw), seconds=max(groups.seconds, raw.seconds))
-        rank.note(groups_clean=groups.clean)
+        rank.note(released=groups.released or raw.released)
 
     (process,) = gpu_ranks(main, size=1).wait()
-    assert process.notes.get("groups_clean") is False and process.notes["seconds"] < 7, process
+    assert process.notes.get("released") is False and process.notes["seconds"] < 7, process
 
 
 def test_a_registered_pool_destroyed_and_aborted(gpu_ranks):
