@@ -11,12 +11,13 @@ from ._job.ending import destroy_process_group
 from ._job.guard import guard
 from ._job.saves import before_teardown, track
 from ._job.saving import saving
-from ._report import HookResult, Outcome, Reason, Report, Result
+from ._report import Diagnosis, HookResult, Outcome, Reason, Report, Result
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Communicator",
+    "Diagnosis",
     "HookResult",
     "NcclError",
     "NcclResult",

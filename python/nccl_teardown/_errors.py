@@ -63,10 +63,12 @@ class PeerFailedError(RuntimeError):
         return f"rank {self.rank} failed: {self.error}"
 
 
-def one_line(text: str) -> str:
+def one_line(text: str, limit: int = MAX_TEXT) -> str:
     """Bounds and escapes `text`, so that it cannot forge a log line or drive a terminal."""
-    escaped = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[: MAX_TEXT + 1])
-    return escaped if len(escaped) <= MAX_TEXT else escaped[: MAX_TEXT - 3] + "..."
+    escaped = text[: limit + 1]
+    if not escaped.isprintable():
+        escaped = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in escaped)
+    return escaped if len(escaped) <= limit else escaped[: limit - 3] + "..."
 
 
 def describe(error: BaseException) -> str:

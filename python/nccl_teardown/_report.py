@@ -2,25 +2,37 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 import logging
+import os
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 from . import _core
-from ._errors import NcclResult, TeardownError, describe
+from ._errors import NcclResult, TeardownError, describe, one_line
 
 SCHEMA_VERSION = 1
+_LONGEST_SUMMARY = 4000
 
 HookStatus = Literal["finished", "failed", "overran", "skipped"]
 
 logger = logging.getLogger("nccl_teardown")
 
 
+def _rank_of_process() -> int | None:
+    dist = sys.modules.get("torch.distributed")
+    with contextlib.suppress(Exception):  # There is no world, or another thread is ending it.
+        return int(dist.get_rank())  # type: ignore[union-attr]
+    return int(text) if (text := os.environ.get("RANK", "")[:9]).isdecimal() else None
+
+
 def log(level: int, rank: int | None, text: str) -> None:
+    rank = _rank_of_process() if rank is None else rank
     # The text names its source, because logging's default handler prints nothing else.
     logger.log(level, "nccl-teardown%s: %s", "" if rank is None else f" [rank {rank}]", text)
 
@@ -56,6 +68,57 @@ class Reason(TextEnum):
     PROCESS_EXIT = "process_exit"
 
 
+class DiagnosisKind(TextEnum):
+    """docs/diagnosis.md explains each."""
+
+    EXCEPTION = "exception"
+    KILLED = "killed"
+    FROZEN = "frozen"
+    HUNG = "hung"
+    SKIPPED = "skipped_collective"
+    MISMATCHED = "mismatched_collective"
+    UNEVEN = "uneven_batches"
+    CYCLE = "cycle"
+    CUDA_GRAPH = "cuda_graph"
+    KERNEL = "kernel"
+    DEVICE_ERROR = "device_error"
+    NETWORK_ERROR = "network_error"
+    STORE_LOST = "store_lost"
+    SAVE = "save"
+    SIGNAL = "signal"
+    LATE = "late"
+    HEALTHY = "healthy"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """Why an ending was stuck or failed. `culprits` are sorted ranks, and empty without proof."""
+
+    Kind: ClassVar[type[DiagnosisKind]] = DiagnosisKind
+
+    kind: DiagnosisKind
+    culprits: list[int]
+    summary: str
+
+    def __str__(self) -> str:
+        return self.summary
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"kind": self.kind.value, "culprits": list(self.culprits), "summary": self.summary}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Diagnosis:
+        """A kind from a later version reads as "unknown". Raises ValueError for damaged data."""
+        try:
+            kinds = {kind.value: kind for kind in DiagnosisKind}
+            kind = kinds.get(_typed(data["kind"], str), DiagnosisKind.UNKNOWN)
+            culprits = sorted(_typed(rank, int) for rank in _typed(data["culprits"], list))
+            return cls(kind, culprits, one_line(_typed(data["summary"], str), _LONGEST_SUMMARY))
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"not a diagnosis: {describe(error)}") from error
+
+
 @dataclass(frozen=True)
 class Result:
     """What happened to one communicator or process group."""
@@ -67,6 +130,9 @@ class Result:
     seconds: float
     detail: str = ""
     nccl_error: NcclResult | None = None
+    # For a process group: its description or mesh dimension, and its ranks, as in "0-24/8, 30".
+    description: str = ""
+    members: str = ""
 
     @property
     def released(self) -> bool:
@@ -79,7 +145,7 @@ class Result:
         return self.released and self.reason is Reason.REQUESTED
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.outcome} in {self.seconds:.2f} s{_why(self)}"
+        return f"{self.name}{_about(self)}: {self.outcome} in {self.seconds:.2f} s{_why(self)}"
 
 
 @dataclass(frozen=True)
@@ -110,6 +176,7 @@ class Report:
     earlier_leaks: int = 0
     # Whether torch's own watchdog has seen an error, over which it will still end this process.
     doomed: bool = False
+    diagnosis: Diagnosis | None = None
     # Whether the program has been told through an exception. Until then a lost save fails the exit.
     _raised: bool = field(default=False, init=False, repr=False, compare=False)
 
@@ -153,6 +220,7 @@ class Report:
             "results": [_result_to_dict(result) for result in self.results],
             "hooks": [dataclasses.asdict(hook) for hook in self.hooks],
             **({"doomed": True} if self.doomed else {}),
+            **({"diagnosis": self.diagnosis.to_dict()} if self.diagnosis else {}),
         }
 
     @classmethod
@@ -172,6 +240,7 @@ class Report:
                 simulated=_typed(data["simulated"], bool),
                 earlier_leaks=_typed(data["earlier_leaks"], int),
                 doomed=_typed(data.get("doomed", False), bool),
+                diagnosis=Diagnosis.from_dict(data["diagnosis"]) if data.get("diagnosis") else None,
             )
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"not a teardown report: {describe(error)}") from error
@@ -182,6 +251,7 @@ class Report:
         label = " (simulated)" if self.simulated else ""
         hooks = [str(hook) for hook in self.hooks if hook.status != "finished"]
         lines = [*(text for _, text in _troubles(self)), *hooks, *self.notes]
+        lines += [f"diagnosis: {self.diagnosis}"] if self.diagnosis else []
         return "\n  ".join([f"teardown{label}: {summary} in {self.seconds:.2f} s", *lines])
 
 
@@ -196,6 +266,12 @@ def log_escalations(report: Report) -> None:
         log(logging.WARNING, report.rank, note)
 
 
+def _about(result: Result) -> str:
+    members = result.members if len(result.members) <= 40 else f"{result.members[:37]}..."
+    parts = [one_line(result.description[:80]), members and f"ranks {one_line(members)}"]
+    return f" [{': '.join(filter(None, parts))}]" if any(parts) else ""
+
+
 def _why(result: Result) -> str:
     if result.clean and not result.detail:
         return ""
@@ -207,18 +283,20 @@ def _troubles(report: Report) -> list[tuple[Outcome, str]]:
     alike: dict[tuple[Outcome, str], list[str]] = defaultdict(list)
     for result in report.results:
         if not result.clean:
-            alike[result.outcome, _why(result)].append(result.name)
+            alike[result.outcome, _why(result)].append(f"{result.name!r}{_about(result)}")
     lines = []
     for (outcome, why), names in alike.items():
         more = f" and {len(names) - 6} more" if len(names) > 6 else ""
-        lines.append((outcome, f"{outcome} {', '.join(map(repr, names[:6]))}{more}{why}"))
+        lines.append((outcome, f"{outcome} {', '.join(names[:6])}{more}{why}"))
     return lines
 
 
 def _result_to_dict(result: Result) -> dict[str, Any]:
     code = None if result.nccl_error is None else int(result.nccl_error)
     plain = {"outcome": result.outcome.value, "reason": result.reason.value, "nccl_error": code}
-    return vars(result) | plain
+    return {
+        k: v for k, v in vars(result).items() if v or k not in ("description", "members")
+    } | plain
 
 
 def _typed(value: Any, *types: type) -> Any:
@@ -237,6 +315,8 @@ def _result_from_dict(data: dict[str, Any]) -> Result:
         _typed(data["seconds"], int, float),
         _typed(data["detail"], str),
         None if code is None else NcclResult(code),
+        _typed(data.get("description", ""), str),
+        _typed(data.get("members", ""), str),
     )
 
 

@@ -5,7 +5,7 @@ import pytest
 from nccl_teardown._base import timing
 from nccl_teardown._base.stop import Cause
 from nccl_teardown._job.error_file import Failure
-from nccl_teardown._report import Reason
+from nccl_teardown._report import Diagnosis, Reason
 from nccl_teardown._torch.stores import is_local
 from support.fast.cluster import later
 
@@ -80,16 +80,17 @@ def test_an_agent_may_leave_once_its_ranks_have_finished(cluster):
 
 
 @pytest.mark.parametrize(
-    ("rank", "detail", "gone", "summary", "at"),
+    ("rank", "blamed", "summary", "at"),
     [
-        (1, "ValueError: bad", None, "rank 1 failed: ValueError: bad", 10),
-        (0, "ValueError: bad", None, "rank 1 failed: ValueError: bad", 52),
-        (1, "ValueError: bad", 2, "rank 1 failed: ValueError: bad", 10),
-        (1, "it got SIGTERM", 2, "rank 2 failed: its process was killed or crashed", 52),
+        (1, [], "rank 1 failed: ValueError: bad", 10),
+        (0, [1], "rank 1 failed: ValueError: bad", 52),
+        (1, [2], "rank 2 failed", 52),
+        (2, [2], "rank 2 failed", 10),
     ],
 )
-def test_the_error_file_is_earliest_on_the_culprit(rank, detail, gone, summary, at):
-    failure = Failure(rank, Cause(Reason.ERROR, detail, 1), at=10.5, gone=gone)
+def test_the_error_file_is_earliest_on_the_culprit(rank, blamed, summary, at):
+    found = Diagnosis(Diagnosis.Kind.HUNG, blamed, "why")
+    failure = Failure(rank, Cause(Reason.ERROR, "ValueError: bad", 1), at=10.5, diagnosis=found)
     message = failure.as_error_file(now=50)["message"]
     assert (message["message"], message["extraInfo"]["timestamp"]) == (summary, str(at))
 

@@ -3,7 +3,7 @@
 import pytest
 
 from nccl_teardown._base import timing
-from nccl_teardown._world.finished import as_ranges
+from nccl_teardown._base.ranks import as_ranges
 from support.fast.cluster import later
 
 

@@ -10,7 +10,7 @@ import nccl_teardown as nt
 from nccl_teardown._base import timing as t
 
 PACKAGE = Path(nt.__file__).parent
-LAYERS = ("_base", "_torch", "_world", "_job", "integrations")
+LAYERS = ("_base", "_diagnosis", "_torch", "_world", "_job", "integrations")
 SOURCES = {
     str(path.relative_to(PACKAGE)): path.read_text()
     for layer in LAYERS
@@ -42,6 +42,7 @@ TAKE_SECONDS = {"after", "within", "shifted", "sleep", "bound", "timedelta", "ac
         "HANDLER_SHARE < BLOCKED_SHARE < LAPSE_SHARE < 1 - ABORT_SHARE",
         "1 - ABORT_SHARE < SIDE_HANDLER_SHARE < LAST_SHARE < 1",
         "FINALIZE_LIMIT < EXIT_TIMEOUT",
+        "2 * STILL_THREAD + DRAIN_LOOK < EVIDENCE_LIMIT < EVIDENCE_PATIENCE < INQUIRY_PATIENCE",
         "FLAG_LEAD < FLAG_LIMIT",
         "WATCHDOG_LOOK + RECOVERY + STUCK_DEVICE < TORCH_KILL_DELAY",
         "STUCK_DEVICE + HEARTBEAT < HOOKS_START",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import socket
 import time
 import uuid
 from pathlib import Path
@@ -48,6 +49,16 @@ def is_stopped(pid: int) -> bool:
         return _stat(pid)[0] in "Tt"
     except OSError:
         return False
+
+
+def origin() -> str:
+    return f"{socket.gethostname()}, pid {os.getpid()}"
+
+
+def is_frozen(process: bytes) -> bool:
+    """Whether another rank's process is on this machine, and has been stopped."""
+    machine, _, pid = " ".join(process.decode(errors="replace").split()[:2]).partition(" ")
+    return machine == _machine() and pid.isdecimal() and is_stopped(int(pid))
 
 
 def is_running(process: bytes) -> bool | None:

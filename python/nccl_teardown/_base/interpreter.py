@@ -12,7 +12,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .. import _core
 from .._errors import exit_code
@@ -52,6 +52,13 @@ class Place(NamedTuple):
 def place_of(thread: threading.Thread) -> Place:
     frame = sys._current_frames().get(thread.ident or 0)
     return Place() if frame is None else Place(frame, frame.f_lasti)
+
+
+def handled_by(thread: threading.Thread) -> BaseException | None:
+    """The exception whose `except` or `finally` block that thread is in."""
+    handled: Any = sys._current_exceptions().get(thread.ident or 0)
+    error = handled[1] if isinstance(handled, tuple) else handled  # A tuple before Python 3.12.
+    return error if isinstance(error, BaseException) else None
 
 
 def is_multiprocessing_child() -> bool:

@@ -20,6 +20,9 @@ class Cause:
     group: str | None = None
     operation: str | None = None
     traceback: str = ""
+    # The host and pid, if an error there is the cause, and no symptom. `operation` then has its
+    # place.
+    origin: str = ""
 
 
 # The signals that ask a job to end. Wherever the code speaks of SIGTERM, SIGHUP is treated alike.

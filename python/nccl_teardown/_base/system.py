@@ -21,6 +21,8 @@ class System:
     started_at = staticmethod(identity.started_at)
     is_running = staticmethod(identity.is_running)
     is_stopped = staticmethod(identity.is_stopped)
+    is_frozen = staticmethod(identity.is_frozen)
+    origin = staticmethod(identity.origin)
     pid = staticmethod(os.getpid)
     parent_pid = staticmethod(os.getppid)
 
@@ -32,6 +34,7 @@ class System:
     when_main_thread_ends = staticmethod(interpreter.when_main_thread_ends)
     other_threads_are_working = staticmethod(interpreter.other_threads_are_working)
     is_multiprocessing_child = staticmethod(interpreter.is_multiprocessing_child)
+    handled_by = staticmethod(interpreter.handled_by)
     uncaught = staticmethod(interpreter.uncaught)
     place_of = staticmethod(interpreter.place_of)
 

@@ -87,6 +87,14 @@ THREAD_NAME = 0.5  # For the classic backend's watchdog thread to start and name
 RECOVERY = 10.0  # With no guard, for a side thread to tear a broken world down.
 RECORDS_DUMP = 5.0  # After an error, the least that torch gets to save the ranks' flight recorders.
 
+# The diagnosis.
+
+EVIDENCE_LIMIT = 1.5  # For a rank to take its evidence: two looks at its thread, one at the device.
+EVIDENCE_PATIENCE = 2.5  # The reader goes on without the others once none has come for this long.
+INQUIRY_PATIENCE = 4.5  # The others then give it time to analyse.
+LONG_WAIT = 10.0  # Before SIGTERM, a rank that has been awaited for less may only have been slow.
+RAS_LIMIT = 1.0  # For NCCL's status service to answer. It is asked this long before the abort.
+
 # The end of a job.
 
 POST_LIMIT = 1.0  # For a failure to reach the store.
@@ -170,5 +178,6 @@ def worst_guard_exit(timeout: float, peer_timeout: float, hooks: float = 0) -> f
     """Leaving a guard. A success that turns into a failure goes through both paths. After SIGTERM,
     `preempt_timeout` bounds all of it."""
     success = worst_destroy(timeout, peer_timeout, hooks) + FATAL_NEWS
-    failure = POST_LIMIT + worst_destroy(timeout) + HOST_LINGER
+    inquiry = EVIDENCE_LIMIT + 2 * INQUIRY_PATIENCE
+    failure = POST_LIMIT + worst_destroy(timeout) + inquiry + HOST_LINGER
     return success + failure + worst_release()

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
 from collections.abc import Iterable
+from typing import Any
 
-from .._base import arguments
+from .._base import arguments, timing
 from .._base.arguments import Budget, Modes, Seconds
+from .._base.background_call import BackgroundCall
 from .._base.clock import Clock
 from .._base.library import proxy_waker
-from .._report import Report, log_escalations
+from .._errors import DEAD_CONTEXT
+from .._report import Diagnosis, DiagnosisKind, Reason, Report, Result, log, log_escalations
+from . import ras
 from .communicator import Communicator
 
 
@@ -35,11 +40,20 @@ class PendingTeardown:
         self._wakers = [wake for wake in map(proxy_waker, libraries) if wake is not None]
         self._report: Report | None = None
         self._lock = threading.Lock()
+        # RAS is asked before the abort, since a communicator leaves it as it is freed.
+        self._ask_at = Clock().after(max(budget.grace - timing.RAS_LIMIT, budget.grace / 2))
+        is_graceful = any(arguments.cause_to_abort(mode, error) is None for mode in modes)
+        self._can_ask = is_graceful and all(
+            c._library.version >= ras.FIRST_VERSION for c in communicators
+        )
+        self._asked: BackgroundCall[list[dict[str, Any]] | None] | None = None
 
     def _step(self, seconds: float) -> bool:
         until = Clock().after(seconds)
         if all(closing.wait(until.remaining()) for closing in self._closings):
             return True
+        if self._can_ask and self._asked is None and self._ask_at.passed():
+            self._asked = BackgroundCall(Clock(), "ask-ras", ras.communicators)
         for wake in self._wakers:
             wake()
         return False
@@ -56,8 +70,22 @@ class PendingTeardown:
                 results = [closing.result() for closing in self._closings]
                 longest = max((result.seconds for result in results), default=0.0)
                 self._report = Report(results, seconds=min(longest, time.monotonic() - self._start))
+                self._report.diagnosis = self._diagnose(results)
                 log_escalations(self._report)
+                if (found := self._report.diagnosis) is not None and found.culprits:
+                    log(logging.ERROR, None, f"diagnosis: {found}")
             return self._report
+
+    def _diagnose(self, results: list[Result]) -> Diagnosis | None:
+        if any(result.detail == DEAD_CONTEXT for result in results):
+            return Diagnosis(DiagnosisKind.DEVICE_ERROR, [], f"on this process, {DEAD_CONTEXT}.")
+        reasons = {result.reason for result in results}
+        if not reasons & {Reason.GRACE_EXPIRED, Reason.DEADLINE, Reason.NCCL_ERROR}:
+            return None
+        if self._asked is None and Reason.NCCL_ERROR in reasons:
+            first = next(result for result in results if result.reason is Reason.NCCL_ERROR)
+            return Diagnosis(DiagnosisKind.NETWORK_ERROR, [], f"{first.name!r} had {first.detail}.")
+        return ras.diagnose(None if self._asked is None else self._asked.value)
 
 
 def start_teardown(

@@ -11,7 +11,7 @@ from .._base.background_call import BackgroundCall
 from .._base.clock import Latch
 from .._base.stop import Cause
 from .._errors import describe, traceback_of
-from .._report import Reason
+from .._report import Diagnosis, Reason
 from .._world.blockage import Blockage
 from .._world.context import Context
 from .._world.world import World
@@ -93,7 +93,9 @@ class Aftermath:
             soon &= self._clock.now() < began + timing.HOOKS_START
             works = [w for w in self._hooks.local_work(began, queued=soon) if w.thread not in stuck]
             self._saving.show(max(w.timeout for w in works)) if works else self._saving.hide()
-            world.tell_saving(bool(works) or self._awaits_records())
+            inquiry = world.inquiries.of_end()
+            is_inquiring = inquiry is not None and inquiry.is_open()
+            world.tell_saving(bool(works) or is_inquiring or self._awaits_records())
             for thread in {work.thread for work in works if work.thread and world.uses_nccl()}:
                 if blockage.holds(thread, over):
                     stuck.add(thread)
@@ -115,7 +117,8 @@ class Aftermath:
             return
         if self._options() is not None:
             own = "" if self._failure is None else self._failure.own
-            self._record(Failure(world.rank, cause, self._clock.wall(), own), write=False)
+            found = world.inquiries.diagnosis()
+            self._record(Failure(world.rank, cause, self._clock.wall(), own, found), write=False)
 
         def run() -> None:
             self._write()
@@ -130,11 +133,15 @@ class Aftermath:
             known = Failure(None, Cause(Reason.ERROR, describe(error)), self._clock.wall())
         self._record(dataclasses.replace(known, own=own))
 
+    def note_diagnosis(self, diagnosis: Diagnosis | None) -> None:
+        if self._failure is not None and diagnosis is not None:
+            self._record(dataclasses.replace(self._failure, diagnosis=diagnosis))
+
     def suspect(self, world: World, cause: Cause) -> None:
         """Call when the world is aborted over an exception, which need not end the job."""
         if self._failure is None:
             at = self._clock.wall() if self._suspected is None else self._suspected.at
-            self._suspected = Failure(world.rank, cause, at)
+            self._suspected = Failure(world.rank, cause, at, diagnosis=world.inquiries.diagnosis())
             self._claim(self._suspected)
 
     def _record(self, failure: Failure, *, write: bool = True) -> None:
@@ -144,7 +151,7 @@ class Aftermath:
             self._write()
 
     def _claim(self, failure: Failure) -> None:
-        self._culprit.show(self._culprits_time) if failure.is_culprit else self._culprit.hide()
+        self._culprit.show(self._culprits_time) if failure.leads else self._culprit.hide()
 
     def _speaks_for_process(self, failure: Failure) -> bool:
         """A child that is no rank has inherited the name of its parent's error file."""
@@ -164,9 +171,8 @@ class Aftermath:
             hurry = self._context.hurry
             self._clock.never().poll(lambda: hurry.notice.is_set or not self._awaits_records())
         if world is not None:
-            gone = world.say_farewell(exiting=exiting)
-            if gone is not None and self._failure is not None:
-                self._record(dataclasses.replace(self._failure, gone=gone))
+            self.note_diagnosis(world.inquiries.diagnosis(timing.FOREVER))
+            world.say_farewell(exiting=exiting)
         self._saving.wait_for_others(self._stay_alive)
 
     def before_exit(self) -> None:
@@ -175,7 +181,7 @@ class Aftermath:
             return
         self._write()
         self.wait_for_saves(None, exiting=True)
-        if not failure.is_culprit:
+        if not failure.leads:
             self._culprit.wait_for_others(self._stay_alive)
 
     def _stay_alive(self) -> None:

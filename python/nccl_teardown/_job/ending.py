@@ -10,8 +10,9 @@ from typing import Any
 from .._base import interpreter, timing
 from .._base.arguments import Modes, Seconds
 from .._base.stop import Cause
+from .._diagnosis.errors import is_own_loss
 from .._errors import describe
-from .._report import HookResult, Reason, Report, log
+from .._report import Diagnosis, DiagnosisKind, HookResult, Reason, Report, log, lost_saves
 from .._world.request import Hooks, Request
 from .._world.world import Ending
 from .process import Process, current
@@ -50,6 +51,12 @@ def end(process: Process, request: Request) -> Ending:
             world.close(wait=False)
 
     report = dataclasses.replace(ending.report, hooks=hooks, seconds=process.clock.now() - began)
+    lost = [hook for hook in lost_saves(hooks) if is_own_loss(hook)]
+    if lost and report.diagnosis is None and report.rank is not None:
+        who = f"rank {report.rank} ({process.context.system.origin()})"
+        report.diagnosis = Diagnosis(
+            DiagnosisKind.SAVE, [report.rank], f"{who} lost a save: {lost[0]}."
+        )
     process.exit.note_report(report)
     return dataclasses.replace(ending, report=report)
 

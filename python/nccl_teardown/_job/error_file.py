@@ -6,58 +6,55 @@ import contextlib
 import json
 import logging
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from .._base import timing
+from .._base.ranks import named
 from .._base.stop import Cause
 from .._errors import describe
-from .._report import log
-
-# What a rank reports when all that has happened is that a peer went away.
-_SYMPTOM = re.compile(
-    r"^it got SIG|network or device error|^Dist(Network|Backend)Error|remote process exited"
-    r"|Connection (closed|reset) by|Broken pipe"
-)
+from .._report import Diagnosis, log
 
 
 @dataclass(frozen=True)
 class Failure:
     """A job's failure, as the rank `rank` knows it. `at` is when it learned, on the wall clock.
 
-    `own` is this rank's traceback, and `gone` a rank whose process had ended before the failure.
+    `own` is this rank's traceback.
     """
 
     rank: int | None
     cause: Cause
     at: float
     own: str = ""
-    gone: int | None = None
+    diagnosis: Diagnosis | None = None
 
     @property
     def is_culprit(self) -> bool:
-        return self.cause.rank == self.rank and not self._is_due_to_gone_rank
+        """Without a diagnosis, or one that blames nobody, that is the first rank to fail."""
+        blamed = self.diagnosis.culprits if self.diagnosis else ()
+        return self.rank in blamed if blamed else self.cause.rank == self.rank
 
     @property
-    def _is_due_to_gone_rank(self) -> bool:
-        return self.gone is not None and bool(_SYMPTOM.search(self.cause.detail))
+    def leads(self) -> bool:
+        """Whether its node's other ranks wait for its exit. A culprit that is hung would keep
+        them."""
+        return self.is_culprit and self.cause.rank == self.rank
 
     def as_error_file(self, now: float) -> dict[str, object]:
-        cause = self.cause
+        cause, found = self.cause, self.diagnosis
+        summary, shown = cause.detail, cause.traceback
+        if found and found.culprits and found.culprits != [cause.rank]:
+            summary, shown = f"{named(found.culprits)} failed", ""
+        elif cause.rank is not None:
+            summary = f"rank {cause.rank} failed: {summary}"
+        text = f"{summary}\n" + (f"Diagnosis: {found.summary}\n" if found else "")
         if self.is_culprit:
-            who = "" if self.rank is None else f"rank {self.rank} failed: "
-            summary, at = f"{who}{cause.detail}", self.at
-            text = f"{summary}\n{self.own or cause.traceback}"
+            at, text = self.at, text + (self.own or shown)
         else:
-            summary, theirs = f"rank {cause.rank} failed: {cause.detail}", cause.traceback
-            if self._is_due_to_gone_rank:
-                summary, theirs = f"rank {self.gone} failed: its process was killed or crashed", ""
-            elif cause.rank is None:
-                summary = cause.detail
             at = now + timing.VICTIM_DELAY
-            text = f"{summary}\n{theirs}This is rank {self.rank}, which ended because of that.\n"
-            if self.own and self.own != theirs:
+            text += f"{shown}This is rank {self.rank}, which ended because of that.\n"
+            if self.own and self.own != shown:
                 text += f"Its own last words: {self.own.splitlines()[-1]}\n"
         extra = {"py_callstack": text, "timestamp": str(int(at))}
         return {"message": {"message": summary, "extraInfo": extra}}

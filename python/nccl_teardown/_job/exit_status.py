@@ -65,6 +65,9 @@ class ExitStatus:
     def note_lost(self, result: HookResult) -> None:
         self._lost[id(result)] = result
 
+    def lost(self) -> list[HookResult]:
+        return list(self._lost.values())
+
     def note_report(self, report: Report) -> None:
         """If the program raises `report`, it has been told of the hooks in it."""
         if any(hook.status != "finished" for hook in report.hooks):

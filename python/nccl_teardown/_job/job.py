@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import logging
 import traceback
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from collections.abc import Callable
 from .._base import arguments
 from .._base.background_call import BackgroundCall
 from .._base.clock import Latch
-from .._errors import TeardownError, underlying
+from .._errors import TeardownError, exit_code, underlying
 from .._report import HookResult, Report, log, lost_saves
 from .._world.request import Hooks, Request
 from .._world.world import World
@@ -43,7 +44,8 @@ class Job:
     The block can end, a peer can fail and SIGTERM can come, all at once. One compare-and-set
     decides which of them ends the job. `owns_process` marks the runner's job, and `until_exit` any
     other whose end begins the exit. `on_end` gets the final report and the error, also when the
-    process is ended from the side.
+    process is ended from the side. `on_world` gets each world as it begins, and when it has new
+    evidence.
     """
 
     def __init__(
@@ -55,10 +57,13 @@ class Job:
         until_exit: bool = False,
         show: Callable[[int | None, BaseException], object] = log_traceback,
         on_end: Callable[[Report, BaseException | None], None] = lambda report, error: None,
+        on_world: Callable[[World], None] = lambda world: None,
+        on_exit_code: Callable[[int], None] = lambda code: None,
     ) -> None:
         self.process, self.options, self.owns_process = process, options, owns_process
         self._show, self._on_end, self._until_exit = show, on_end, until_exit or owns_process
-        self._record = JobReport(process)
+        self._record, self._on_world = JobReport(process), on_world
+        self.on_exit_code = on_exit_code
         self.report = self._record.report  # Complete once the job has ended.
         self._ender = Latch[_Ender]()
         self._winding_down = self._left_to_atexit = False
@@ -78,9 +83,15 @@ class Job:
     # What the process and the SIGTERM handler call.
 
     def note_world(self, world: World) -> None:
-        if self._record.note_world(world) and self.options.on_peer_failure == "exit":
-            BackgroundCall(world.clock, "await-failure", lambda: self._exit_on_peer_failure(world))
+        if self._record.note_world(world):
+            self._on_world(world)
+            if self.options.on_peer_failure == "exit":
+                wait = functools.partial(self._exit_on_peer_failure, world)
+                BackgroundCall(world.clock, "await-failure", wait)
         self.process.sigterm.add(self)
+
+    def note_evidence(self, world: World) -> None:
+        self._on_world(world)
 
     def note_hook(self, result: HookResult) -> None:
         self._record.note_hook(result)
@@ -155,6 +166,10 @@ class Job:
             raise failure
         if world is not None and world.discarded:
             raise DiscardedWorkError(f"{world.discarded}, so the job has not succeeded")
+        # With "report", nothing ends the ranks that are blocked, except the launcher after this.
+        reports = self.options.on_peer_failure == "report"
+        if world is not None and reports and (summary := world.left_peers_blocked()):
+            raise TeardownError(summary)
 
     def _raise_if_preempted(self) -> None:
         if (asked := arguments.failure(self.process.sigterm.exit_asked_for())) is not None:
@@ -222,6 +237,11 @@ class Job:
             process.exit.note(ending=1)
             end_process(process, error)
 
+    def end_in_deadlock(self, error: BaseException) -> None:
+        """For a rank that can never get to let `error` out."""
+        if self.claim_end_from_side():
+            end_process(self.process, error, exit_code(error))
+
     def end_for_sigterm(self, code: int, *, overdue: bool) -> None:
         """Does not return, unless another thread is ending the job and there is time for that."""
         if self.claim_end_from_side() or overdue:
@@ -230,3 +250,4 @@ class Job:
     def conclude_from_side(self, error: BaseException) -> None:
         self._record.complete(process_exits=True)
         self._on_end(self.report, error)
+        self.on_exit_code(self.process.exit.code())

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from .._base import timing
 from .._report import HookResult, Outcome, Reason, Report, Result
 from .._world.world import World
 from .process import Process
 
 
 class JobReport:
-    """Its Job owns it. Any thread may call, and nothing here waits.
+    """Its Job owns it. Any thread may call. Only `complete` waits, for the diagnosis.
 
     The report has every hook, the groups of the job's last world, and whatever its earlier worlds
     leaked. It does not matter who tore a group down, the job or the program.
@@ -65,5 +66,8 @@ class JobReport:
         report.notes = list(dict.fromkeys(self._past_notes + last.notes))
         report.seconds, report.phases = last.seconds, last.phases
         report.earlier_leaks = min(self._leaks_before, process.context.leaks.count())
+        if self._world is not None:
+            of_end = self._world.inquiries.diagnosis(timing.FOREVER)
+            report.diagnosis = of_end or (None if report.clean else self._world.report().diagnosis)
         report.doomed = process.context.leaks.doomed
         process.exit.note_report(report)

@@ -59,6 +59,7 @@ class Lifetime:
             stuck = isinstance(late, DiscardedWorkError) and not job.report.released
             self._exit.note(ending=(self._stuck_code if stuck else 0) or exit_code(late))
         self._exit.note(program=self._code, leaked=0 if job.report.released else self._stuck_code)
+        job.on_exit_code(self._exit.code(program=self._code or 0))
         is_rank = job.report.rank is not None or not interpreter.is_multiprocessing_child()
         if is_rank and self._exit.code(program=self._code or 0, unsaved=False, leaked=0):
             self._exit.bound(self._exit_timeout)

@@ -14,6 +14,7 @@ from .._base.background_call import BackgroundCall
 from .._base.clock import Latch
 from .._base.patching import Patches, PatchSets
 from .._base.stop import StopSignal
+from .._diagnosis.errors import is_own_loss
 from .._errors import describe, traceback_of, underlying
 from .._report import HookResult, lost_saves
 from .._torch.registries import Group
@@ -26,6 +27,7 @@ from .hook_queue import HookQueue, Occasion
 from .hooks import Hook, Work
 from .options import Options
 from .signals import SigtermHandler
+from .stalls import StallWatch
 from .watchdog import Breakage, Watchdog
 
 _INTEGRATION = "integration "
@@ -38,8 +40,10 @@ class OpenJob(Protocol):
     owns_process: bool
 
     def note_world(self, world: World) -> None: ...
+    def note_evidence(self, world: World) -> None: ...
     def note_hook(self, result: HookResult) -> None: ...
     def claim_end_from_side(self) -> bool: ...
+    def end_in_deadlock(self, error: BaseException) -> None: ...
     def conclude_from_side(self, error: BaseException) -> None: ...
 
 
@@ -105,7 +109,7 @@ class Process:
             return None
         world = self._worlds.get(group)
         if world is None:
-            made = World(self.context, self.handover, group, self._world_failed)
+            made = World(self.context, self.handover, group, self)
             world = self._worlds.setdefault(group, made)
         if world is not (previous := self._last_world):
             self._last_world = world
@@ -159,6 +163,15 @@ class Process:
                 world.start_monitor(silence=2 * options.teardown_timeout)
                 for job in self._jobs:
                     job.note_world(world)
+                if world.peers is not None and world.watched_for_stalls.set(None):
+                    watch = StallWatch(
+                        self.context, world, lambda: self.options is not None, self._deadlocked
+                    )
+                    BackgroundCall(self.clock, "stalls", watch.run)
+
+    def _deadlocked(self, error: BaseException) -> None:
+        if (job := self.job) is not None:
+            job.end_in_deadlock(error)
 
     def make_watched_group(
         self, make: Callable[[], Any], respond: Callable[[Breakage], None]
@@ -179,13 +192,33 @@ class Process:
         if notice and isinstance(error, SystemExit):
             text = f"it got {notice.number.name}"
         if world is not None:
+            world.note_error(error)
             world.fail(text or describe(error), traceback=traceback_of(error))
         self.aftermath.note_error(error)
         return world
 
-    def _world_failed(self, world: World) -> None:
+    def world_failed(self, world: World) -> None:
         if world is self._last_world:
             self.aftermath.world_failed(world)
+
+    def world_explained(self, world: World) -> None:
+        if world is self._last_world:
+            self.aftermath.note_diagnosis(world.inquiries.diagnosis())
+            for job in self._jobs:
+                job.note_evidence(world)
+
+    def is_saving(self) -> bool:
+        return self.hooks.is_running() or bool(self._open_saves)
+
+    def known_trouble(self) -> dict[str, Any]:
+        """Fields of this rank's evidence."""
+        known: dict[str, Any] = {}
+        if (breakage := self.watchdog.breakage()) is not None:
+            detail = breakage.cause.detail
+            known = {"gave_up": True} if "timed out" in detail else {"network_error": detail}
+        if lost := [hook for hook in self.exit.lost() if is_own_loss(hook)]:
+            known["lost_save"] = str(lost[-1])[:300]
+        return known
 
     # Who is in charge.
 

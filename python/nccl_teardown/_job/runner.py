@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import json
-import logging
 import multiprocessing.process
 import multiprocessing.spawn
-import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,13 +13,13 @@ from typing import Any
 
 from .._base import timing
 from .._base.patching import Function, Patches
-from .._errors import describe, exit_code
-from .._report import Report, log
+from .._errors import exit_code
 from . import attachment
 from .job import Job
 from .lifetime import Lifetime
 from .options import Options
 from .process import current
+from .report_file import ReportFile
 
 
 @dataclass(frozen=True)
@@ -32,25 +29,11 @@ class Settings:
     stuck_exit_code: int = 0
     report_dir: Path | None = None
 
-    def write_report(self, report: Report, error: BaseException | None) -> None:
-        if self.report_dir is None or report.rank is None:
-            return
-        path = self.report_dir / f"rank-{report.rank}.json"
-        partial = path.with_suffix(f".{os.getpid()}.part")
-        try:
-            data = report.to_dict() | {"error": None if error is None else describe(error)}
-            partial.write_text(json.dumps(data, indent=2) + "\n")
-            partial.replace(path)
-        except OSError as problem:
-            log(logging.ERROR, report.rank, f"cannot write the report: {problem}")
-
 
 def run(main: Callable[[], object], settings: Settings) -> None:
     """Runs `main` as the process's whole program. Raises what it raised, already printed."""
     _prepare(settings)
-    job = Job(
-        current(), settings.options, owns_process=True, show=_show, on_end=settings.write_report
-    )
+    job = _job(settings, _show, mark_start=True)
     job.open()
     lifetime = _lifetime(job, settings)
     try:
@@ -68,6 +51,25 @@ def run(main: Callable[[], object], settings: Settings) -> None:
         sys.excepthook = lambda *_: None
     lifetime.main_ended(error, exit_code(error))
     raise error
+
+
+def _job(
+    settings: Settings, show: Callable[[int | None, BaseException], object], *, mark_start: bool
+) -> Job:
+    """A child of multiprocessing leaves its mark only once it has a world, since RANK is
+    inherited."""
+    file = ReportFile(settings.report_dir)
+    if mark_start:
+        file.mark_start()
+    return Job(
+        current(),
+        settings.options,
+        owns_process=True,
+        show=show,
+        on_end=file.finish,
+        on_world=file.note_world,
+        on_exit_code=file.note_exit_code,
+    )
 
 
 def _lifetime(job: Job, settings: Settings) -> Lifetime:
@@ -137,13 +139,7 @@ def _run_child(bootstrap: Callable[[], int], child: Any, settings: Settings) -> 
     """Returns the exit code. multiprocessing prints the traceback, and SIGTERM is left alone until
     there is a world."""
     process, main, had_own = current(), child.run, "run" in vars(child)
-    job = Job(
-        process,
-        settings.options,
-        owns_process=True,
-        show=lambda rank, error: None,
-        on_end=settings.write_report,
-    )
+    job = _job(settings, lambda rank, error: None, mark_start=False)
     lifetimes = []
 
     def run() -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import json
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -36,20 +35,36 @@ def _entries(dump: Callable[[bool], bytes | str], *, only_active: bool) -> list[
         return []
 
 
+def _gloo_dump(only_active: bool) -> bytes:
+    return bytes(native()._dump_fr_trace_json(True, only_active))
+
+
+def _without_batches(entries: list[Entry]) -> list[Entry]:
+    """On the classic backend the sends and receives of a batch never complete. One more entry, with
+    the last one's op_id, stands for them all. This gives them its state, and leaves it out."""
+    kept: list[Entry] = []
+    members: dict[tuple[int, int], list[Entry]] = {}
+    for entry in entries:
+        batch = members.setdefault((entry["pg_id"], entry["p2p_seq_id"]), [])
+        if entry["is_p2p"]:
+            batch.append(entry)
+        elif (
+            batch
+            and batch[-1]["op_id"] == entry["op_id"]
+            and "coalesced" in entry["profiling_name"]
+        ):
+            for member in batch:
+                member["state"] = entry["state"]
+            continue
+        kept.append(entry)
+    return kept
+
+
 def _unfinished_classic() -> list[Entry]:
-    """The sends and receives of a batch never complete. One more entry, with the last one's
-    op_id, stands for them all."""
     active = _entries(_classic_dump, only_active=True)
-    if not any(entry["is_p2p"] for entry in active):
-        return active
-    unfinished: dict[tuple[int, int], list[Entry]] = {}
-    for entry in _entries(_classic_dump, only_active=False):
-        members = unfinished.setdefault((entry["pg_id"], entry["p2p_seq_id"]), [])
-        if entry["state"] != "completed":
-            members.append(entry)
-        elif members and members[-1]["is_p2p"] and members[-1]["op_id"] == entry["op_id"]:
-            members[:] = [member for member in members if not member["is_p2p"]]
-    return sorted(itertools.chain(*unfinished.values()), key=lambda entry: entry["record_id"])
+    if any(entry["is_p2p"] for entry in active):
+        return _without_batches(_entries(_classic_dump, only_active=False))
+    return active
 
 
 class Records:
@@ -68,6 +83,21 @@ class Records:
     def forget_world(self) -> None:
         self._world_ended, self._group_ended = time.time_ns(), {}
 
+    def _is_current(self, entry: Entry) -> bool:
+        ended = self._group_ended.get(entry["process_group"][0], self._world_ended)
+        return bool(entry["time_created_ns"] > ended)
+
+    def history(self, *, nccl: bool) -> tuple[list[Entry], bool]:
+        """The entries of the groups that exist, and whether none has been overwritten. Can block
+        for ever."""
+        dumps: list[Callable[[bool], bytes | str]] = [_gloo_dump]
+        if nccl:
+            dumps = [_classic_dump, *(functools.partial(_dump, name) for name in ("nccl2", "nccl"))]
+        lists = [found for dump in dumps if (found := _entries(dump, only_active=False))]
+        whole = bool(lists) and not any(e[0]["record_id"] and self._is_current(e[0]) for e in lists)
+        entries = [entry for found in lists for entry in _without_batches(found)]
+        return list(filter(self._is_current, entries)), whole
+
     def pending_work(self) -> dict[str, str]:
         """The first unfinished operation of each group that has one, by the group's name. Can
         block for ever."""
@@ -76,10 +106,8 @@ class Records:
             entries += _entries(functools.partial(_dump, backend), only_active=True)
         pending: dict[str, str] = {}
         for entry in entries:
-            name = entry["process_group"][0]
-            is_current = entry["time_created_ns"] > self._group_ended.get(name, self._world_ended)
-            if is_current and entry["state"] != "completed":
-                pending.setdefault(name, entry.get("profiling_name", ""))
+            if self._is_current(entry) and entry["state"] != "completed":
+                pending.setdefault(entry["process_group"][0], entry.get("profiling_name", ""))
         return pending
 
 

@@ -88,6 +88,17 @@ def is_non_member(value: object) -> bool:
     )
 
 
+def records_gloo_sends() -> bool:
+    """From the version whose flight recorder is a hook on every backend."""
+    return hasattr(native(), "_dump_fr_trace_file")
+
+
+def description_of(group: Group) -> str:
+    """A DeviceMesh describes each of its groups by its dimension."""
+    described = str(getattr(group, "group_desc", "") or "").removeprefix("mesh_")
+    return {"undefined": "", "default_pg": "world"}.get(described, described)
+
+
 def name_of(group: Group) -> str:
     return str(registry("pg_names")[group])
 

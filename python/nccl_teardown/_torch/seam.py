@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 
 from .. import _core
+from .._diagnosis.evidence import GroupState
 from . import (
     attachment,
     calls,
@@ -13,6 +15,7 @@ from . import (
     gloo,
     graphs,
     nccl,
+    observation,
     registries,
     stock_peers,
 )
@@ -52,6 +55,7 @@ class Torch:
     recorded_error = staticmethod(flight_recorder.recorded_error)
     collectives_started = staticmethod(flight_recorder.collectives_started)
     idle_gloo_groups = staticmethod(flight_recorder.idle_gloo_groups)
+    call_in = staticmethod(observation.call_in)
     live_graphs = staticmethod(graphs.live)
 
     nccl_library = staticmethod(nccl.library)
@@ -79,3 +83,8 @@ class Torch:
 
     def pending_work(self) -> dict[str, str]:
         return self.records.pending_work()
+
+    def group_states(
+        self, targets: Sequence[Target], idle: bool, gloo_before: int | None
+    ) -> tuple[list[GroupState], bool]:
+        return observation.group_states(self.records, targets, idle=idle, gloo_before=gloo_before)

@@ -7,6 +7,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from .._base.ranks import pack
 from . import registries, stores
 from .registries import Backend, Group
 
@@ -44,6 +45,7 @@ class Target:
     backends: list[tuple[Kind, Backend]]
     ranks: Sequence[int] = ()
     has_own_store: bool = False
+    description: str = ""
 
     @classmethod
     def of(cls, group: Group, mode: str) -> Target:
@@ -51,7 +53,16 @@ class Target:
         key = hashlib.blake2b(repr((name, ranks)).encode(), digest_size=10).hexdigest()
         backends = [(Kind.of(backend), backend) for backend in registries.backends_of(group)]
         backends = backends or [(Kind.OTHER, group)]
-        return cls(group, name, key, len(ranks), mode, backends, ranks, stores.has_own_store(group))
+        more = (stores.has_own_store(group), registries.description_of(group))
+        return cls(group, name, key, len(ranks), mode, backends, ranks, *more)
+
+    @property
+    def label(self) -> str:
+        return self.description or self.name
+
+    @property
+    def members(self) -> str:
+        return pack(self.ranks)
 
     @property
     def uses_nccl(self) -> bool:

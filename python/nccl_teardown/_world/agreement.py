@@ -279,6 +279,10 @@ class Agreement:
 
         return self._start("announce", lambda: self._collect(decide)).ended
 
+    def name_of(self, key: str) -> str:
+        """The same on every member, and never used again."""
+        return self._ballot_of[key].name
+
     def adopt(self, calls: Iterable[BackgroundCall[Any]]) -> None:
         """Makes `finish` wait for these requests too."""
         self._calls = [*self._calls, *calls]

@@ -33,8 +33,6 @@ class Farewell:
         self._saving = False
         self._begun, self._over = Latch[None](), Latch[None]()
         self._lease = self._clock.after(0)
-        # A rank whose process had ended before the failure became known.
-        self.gone: int | None = None
 
     def tell(self, *, saving: bool) -> None:
         """Call as soon as this rank knows of the failure, and again whenever `saving` changes."""
@@ -56,8 +54,6 @@ class Farewell:
         with contextlib.suppress(Exception):  # The store may have gone with the rank that failed.
             gone = self._count_dead_neighbours()
             self._await_everyone(_HEARD * (1 + gone))
-            if member.client.has(member.key(_GONE)):
-                self.gone = int(member.client.get(member.key(_GONE))[:10])
             member.count(_LEFT, 1 + gone)
             if member.client.is_hosted_here():
                 self._lease = self._clock.after(timing.HOST_LINGER)
@@ -75,7 +71,6 @@ class Farewell:
                 if seat is None or member.system.is_running(seat) is not False:
                     break
                 if not member.client.has(member.key(f"left/{peer}")):
-                    member.client.put_once(member.key(_GONE), str(peer))
                     found += member.count(f"{_GONE}/{peer}", 1) == 1
         return found
 

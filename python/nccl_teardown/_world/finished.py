@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from .._base import timing
 from .._base.background_call import BackgroundCall
+from .._base.ranks import named
 from .._report import log
 from .._torch.target import Kind, Target
 from .context import Context
@@ -16,24 +17,11 @@ _ROSTER = f"{WORLD}/waiting"
 ROSTER_COUNT = f"{_ROSTER}/count"
 # So many of the first ranks to arrive say whom they wait for. The others would only repeat it.
 _SPEAKERS = 4
-_LONGEST_LIST = 8
 
 
 def finished_key(target: Target) -> str:
     """Holds a member that has finished, and how many collectives it started on that group."""
     return f"finished/{target.key}"
-
-
-def as_ranges(ranks: Sequence[int]) -> str:
-    """As in "1, 4-7". `ranks` is sorted."""
-    runs: list[list[int]] = []
-    for rank in ranks:
-        if runs and runs[-1][1] == rank - 1:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
-    texts = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
-    return ", ".join(texts[:_LONGEST_LIST]) + (" and more" if len(texts) > _LONGEST_LIST else "")
 
 
 class FinishedRank:
@@ -94,7 +82,7 @@ class FinishedRank:
         waiting = set((member.client.glance(member.key(_ROSTER)) or b"").split())
         if late := [rank for rank in range(member.size) if b"%d" % rank not in waiting]:
             seconds = self._clock.now() - self._began.at
-            whom = f"rank{'s' * (len(late) > 1)} {as_ranges(late)}"
+            whom = named(late)
             log(logging.WARNING, member.rank, f"finished, and waiting {seconds:.0f} s for {whom}")
 
     def delete_keys(self) -> None:

@@ -169,4 +169,5 @@ class BackendFrees:
         if free.kind is Kind.OTHER and outcome in (Outcome.ABORTED, Outcome.DESTROYED):
             detail = "; ".join(filter(None, [detail, f"unknown backend, whose {method} returned"]))
         seconds = (self._context.clock.now() if ended is None else ended) - began
-        return Result(target.name, target.mode, outcome, cause.reason, seconds, detail)
+        about = (None, target.description, target.members)
+        return Result(target.name, target.mode, outcome, cause.reason, seconds, detail, *about)

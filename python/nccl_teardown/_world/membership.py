@@ -107,7 +107,7 @@ class Membership:
             readable = verdict.rank >= 0
             if verdict.everyone_voted or (readable and verdict.at < self.system.started_at()):
                 return False
-        claim = f"{self.system.this_process()} {self._token}"
+        claim = f"{self.system.this_process()} {self._token}|{self.system.origin()}"
         return self.client.put_once(f"{epoch}/seat/{self.rank}", claim) == claim.encode()
 
     def _supersede(self, epoch: str) -> None:
@@ -153,7 +153,7 @@ class Membership:
         cause = cause or Cause(Reason.REQUESTED)
         rank = self.rank if cause.rank is None else cause.rank
         now = self.clock.wall()
-        about = (cause.group, cause.operation, cause.traceback)
+        about = (cause.group, cause.operation, cause.traceback, cause.origin)
         return Message(action, rank, cause.reason, cause.detail, now, *about)
 
     def count(self, name: str, add: int = 0) -> int:

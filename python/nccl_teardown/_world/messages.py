@@ -28,6 +28,7 @@ class Action(TextEnum):
     GONE = "gone"  # A rank's process has ended or been replaced. That need not be a failure.
     SILENT = "silent"  # A rank has given no sign of life for a while.
     LEFT = "left"  # Some ranks have stopped waiting and ended their world, with no failure.
+    EXPLAIN = "explain"  # A rank asks for everyone's evidence. The text names the inquiry.
     RECHECK = "recheck"  # Wakes the monitors, to see whether to stop or to change their epoch.
     CLOSED = "closed"  # No more news will come.
 
@@ -44,6 +45,7 @@ class Message:
     group: str | None = None
     operation: str | None = None
     traceback: str = ""
+    origin: str = ""
 
     def encode(self) -> str:
         fields = {k: one_line(v) if type(v) is str else v for k, v in vars(self).items()}
@@ -69,6 +71,7 @@ class Message:
                         None if group is None else _text(group),
                         None if operation is None else _text(operation),
                         _text(fields.get("traceback", ""), many_lines),
+                        _text(fields.get("origin", "")),
                     )
         except (ValueError, TypeError, KeyError, RecursionError, OverflowError):
             pass
@@ -84,7 +87,15 @@ class Message:
 
     @property
     def cause(self) -> Cause:
-        return Cause(self.reason, self.text, self.rank, self.group, self.operation, self.traceback)
+        return Cause(
+            self.reason,
+            self.text,
+            self.rank,
+            self.group,
+            self.operation,
+            self.traceback,
+            self.origin,
+        )
 
 
 def _text(value: object, tame: Callable[[str], str] = one_line) -> str:

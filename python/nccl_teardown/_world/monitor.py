@@ -63,6 +63,8 @@ class Monitor:
         self._stopped.set(None)
         self._named = Latch[None]()
         self._peers_have_left = False
+        # Called with the name of an inquiry that a peer has begun. It must not block.
+        self.asked: Callable[[str], None] = lambda name: None
         self._lease = self._clock.after(0)
         self._liveness: Liveness | None = None
         self._listener: BackgroundCall[None] | None = None
@@ -156,6 +158,8 @@ class Monitor:
                     self._silent = (news.cause, self._clock.after(timing.WATCH_LEASE))
                 elif news.action is Action.WAITING:
                     self._renew_lease()
+                elif news.action is Action.EXPLAIN and self.is_on:
+                    self.asked(news.text)
                 elif news.action is Action.LEFT:
                     self._peers_have_left = True
                 elif news.action is Action.RECHECK and self.is_on:

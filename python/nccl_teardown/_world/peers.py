@@ -50,10 +50,10 @@ class Peers:
     ) -> None:
         self._clock, self._handover, self._stop = context.clock, handover, stop
         self._client = StoreClient(context.clock, store)
-        self._member = Membership(context.clock, context.system, self._client, rank, size)
-        standstill = Standstill(self._member, context.torch, training_place, device)
-        self.monitor = Monitor(self._member, context.torch, stop, usable, standstill, failed)
-        self.farewell, self.job_name = Farewell(self._member), store.job_name
+        self.member = Membership(context.clock, context.system, self._client, rank, size)
+        standstill = Standstill(self.member, context.torch, training_place, device)
+        self.monitor = Monitor(self.member, context.torch, stop, usable, standstill, failed)
+        self.farewell, self.job_name = Farewell(self.member), store.job_name
         self._context, self._finished = context, Latch[FinishedRank]()
         # A group's name can come back after it is destroyed, and then needs a new ballot.
         self._rounds: Counter[str] = Counter()
@@ -74,7 +74,7 @@ class Peers:
         stock_peer_waits: Callable[[], bool] = lambda: False,
     ) -> Agreement:
         """Arrives at the ballots on the groups with these keys and sizes."""
-        member = self._member
+        member = self.member
         if whole_world:
             ballots = dict.fromkeys(sizes, Ballot(member, WORLD, member.size))
         else:
@@ -122,7 +122,7 @@ class Peers:
     ) -> bool:
         """`whole_world` has the groups if this is the world's end. False if it gave up on ranks
         that are not guarded, which get `grace`."""
-        finished = FinishedRank(self._context, self._member, whole_world) if whole_world else None
+        finished = FinishedRank(self._context, self.member, whole_world) if whole_world else None
 
         def meanwhile() -> None:
             # A silent rank may yet join work that this one has started.
@@ -155,7 +155,7 @@ class Peers:
         return leaving.ended
 
     def _sign_off(self, agreement: Agreement, linger: Deadline) -> None:
-        member, ballot = self._member, Ballot(self._member, WORLD, self._member.size)
+        member, ballot = self.member, Ballot(self.member, WORLD, self.member.size)
         quiet = agreement.finish(linger)
         verdict = member.verdict
         if verdict is None and quiet:
@@ -190,12 +190,12 @@ class Peers:
     def failure_may_follow(self) -> bool:
         """False after any other verdict than an abort over an exception, since the peers have
         then left the store."""
-        verdict = self._member.verdict
+        verdict = self.member.verdict
         return not self._client.is_closed and (verdict is None or verdict.is_failure)
 
     def aborted_over(self) -> Cause | None:
         """The exception over which the world was aborted, on this rank or another."""
-        verdict = self._member.verdict
+        verdict = self.member.verdict
         return verdict.cause if verdict is not None and verdict.is_failure else None
 
     def wait_for_fatal_news(self) -> None:
@@ -203,29 +203,29 @@ class Peers:
         say that it was fatal, and the monitor may be about to find that the launcher's store is
         gone."""
         cause = self.aborted_over()
-        by_peer = cause is not None and cause.rank != self._member.rank
-        no_verdict = self._member.verdict is None and self.monitor.needs_store()
+        by_peer = cause is not None and cause.rank != self.member.rank
+        no_verdict = self.member.verdict is None and self.monitor.needs_store()
         if self.monitor.is_on and (by_peer or no_verdict):
             self._stop.wait(self._clock.after(timing.FATAL_NEWS))
 
     def withdraw(self) -> Latch[float]:
         """Stops the monitor, and tells the peers not to expect this rank's vote."""
         self.monitor.stop()
-        self._member.attend(False)
-        return BackgroundCall(self._clock, "withdraw", self._member.tell_attendance).ended
+        self.member.attend(False)
+        return BackgroundCall(self._clock, "withdraw", self.member.tell_attendance).ended
 
     def leave_to_torch(self, action: Action) -> Latch[float]:
         """Says that this rank's world is ending without a teardown of ours, so that no peer waits
         for it. FOLLOW means torch's own destroy, which may need the peers to destroy too."""
-        text = f"rank {self._member.rank} has left without a teardown"
+        text = f"rank {self.member.rank} has left without a teardown"
         cause = Cause(Reason.PEER_MISSING, text) if action is Action.ABORT else None
 
         def leave() -> None:
             self.monitor.end_waits(action, cause)
-            self._member.tell_attendance()
+            self.member.tell_attendance()
 
         self.monitor.stop()
-        self._member.attend(False)
+        self.member.attend(False)
         return BackgroundCall(self._clock, "withdraw", leave).ended
 
     def close(self) -> Latch[float]:
@@ -237,7 +237,7 @@ class Peers:
         return self._closing.value.ended
 
     def _close(self) -> None:
-        member = self._member
+        member = self.member
         try:
             if self._leaving.value is not None:
                 self._clock.after(timing.MARK_LIMIT).wait(self._leaving.value.ended)

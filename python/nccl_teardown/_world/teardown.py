@@ -24,7 +24,9 @@ from .agreement import Agreement
 from .context import Context
 from .decision import Decision, as_seen_by
 from .drain import Drain
+from .explainer import Explainer
 from .free import BackendFrees
+from .inquiries import Inquiries
 from .peers import Peers
 from .request import Request
 
@@ -50,7 +52,13 @@ class GroupTeardown:
         peers: Peers | None,
         stop: StopSignal,
         running_hooks: Callable[[], list[str]],
+        inquiries: Inquiries,
     ) -> None:
+        self._inquiries, self._explainer = (
+            inquiries,
+            Explainer(context, inquiries, request, targets),
+        )
+        self.has_error = request.error is not None
         self._context, self._clock, self._torch = context, context.clock, context.torch
         self._request, self._targets, self._rank, self._device = request, targets, rank, device
         self._peers, self._running_hooks = peers, running_hooks
@@ -117,6 +125,7 @@ class GroupTeardown:
             decision, hold_back = self._decide(agreement)
         except Exception as error:
             decision, hold_back = self._abort_everything(agreement, error), ""
+        self._explainer.before_frees(decision, agreement, self._end)
         with self._phase("free"):
             if peers and self.whole_world:
                 peers.close_left_open()
@@ -135,6 +144,7 @@ class GroupTeardown:
             results = stuck_threads.account_for(self._context, self._targets, results, self._end)
             self._note_losses(results, dead=frees.device_is_dead())
             self._report.results = results
+            self._report.diagnosis = self._explainer.after_frees(results, self._end)
         with self._phase("clear"):
             try:
                 if peers and left:
@@ -182,6 +192,11 @@ class GroupTeardown:
             for target in self._targets
             if (cause := arguments.cause_to_abort(target.mode, request.error))
         }
+        if request.error is not None and self.whole_world:
+            told = self._inquiries.witness.cause(
+                describe(request.error), traceback_of(request.error)
+            )
+            objections = {k: told if c.reason is Reason.ERROR else c for k, c in objections.items()}
         wanted = {target.key for target in self._targets} - objections.keys()
         start, grace = self.began, request.budget.grace
         if wanted:
@@ -268,9 +283,6 @@ class GroupTeardown:
     def _announce(
         self, agreement: Agreement, objections: dict[str, Cause], *, is_failure: bool
     ) -> None:
-        if (error := self._request.error) is not None and self.whole_world:
-            shown = traceback_of(error)
-            objections = {k: dataclasses.replace(c, traceback=shown) for k, c in objections.items()}
         posted = agreement.announce(objections)
         if is_failure:
             # The abort can fail the peers, and their errors must not be taken for the first.

@@ -7,27 +7,40 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from .._base import arguments, interpreter, timing
 from .._base.background_call import BackgroundCall
 from .._base.clock import Deadline, Latch
 from .._base.stop import Cause, StopSignal
-from .._errors import PeerFailedError, TeardownError, describe
-from .._report import Outcome, Reason, Report, Result, log_escalations
+from .._diagnosis.evidence import ENDING, FINISHED, SAVING, TRAINING
+from .._errors import PeerFailedError, TeardownError, describe, underlying
+from .._report import DiagnosisKind, Outcome, Reason, Report, Result, log_escalations
 from .._torch.registries import Group
 from .._torch.target import Target
 from .context import Context
 from .farewell import Farewell
 from .handover import Handover
+from .inquiries import Inquiries
+from .inquiry import Inquiry
 from .messages import Action
 from .monitor import as_error
 from .peers import Peers
 from .request import Request
 from .teardown import GroupTeardown
+from .witness import View, Witness
 
 _POINT_TO_POINT = re.compile("send|recv|coalesced")
 _ESCALATED = Cause(Reason.INTERRUPTED, "another call asked for an abort")
+
+
+class Owner(Protocol):
+    """What a world tells and asks the job layer. None of it blocks."""
+
+    def world_failed(self, world: World) -> None: ...
+    def world_explained(self, world: World) -> None: ...
+    def is_saving(self) -> bool: ...
+    def known_trouble(self) -> dict[str, Any]: ...
 
 
 @dataclass(frozen=True)
@@ -54,10 +67,8 @@ class World:
     the threads of its teardowns, where no signal handler can run or raise.
     """
 
-    def __init__(
-        self, context: Context, handover: Handover, group: Group, failed: Callable[[World], None]
-    ) -> None:
-        self._failed = failed  # Called once the job has failed. It must not block.
+    def __init__(self, context: Context, handover: Handover, group: Group, owner: Owner) -> None:
+        self._owner = owner
         self.discarded = ""  # As in Ending, if that leaves the job without a result.
         self._context, self.clock, self._torch = context, context.clock, context.torch
         self.rank: int = group.rank()
@@ -65,7 +76,7 @@ class World:
         self.stop = StopSignal(context.hurry)  # Fails when the job has.
         # Also fails when a peer aborts the world over an exception, although the job may try again.
         self.usable = self.stop.child()
-        self.closed = Latch[None]()
+        self.closed, self.watched_for_stalls = Latch[None](), Latch[None]()
         store = self._torch.store_of(group) if self.size > 1 else None
         self.peers: Peers | None = None
         if store is not None:
@@ -79,7 +90,7 @@ class World:
                 self.size,
                 self._place_if_training,
                 self.device,
-                lambda: failed(self),
+                self._failed,
             )
         self.departure = self.peers.monitor.departure if self.peers else Latch[Cause]()
         self._group = weakref.ref(group, self._group_died)
@@ -90,6 +101,18 @@ class World:
         self._past = Report(rank=self.rank)
         # The thread that trains, and its device, which no other thread can ask CUDA for.
         self._trainer: tuple[threading.Thread, int | None] | None = None
+        self._device_at_end: int | None = None
+        view = View(
+            self.training_thread,
+            self._trainers_device,
+            self._targets,
+            self._phase,
+            owner.known_trouble,
+        )
+        witness = Witness(context, view, self.rank, self.size)
+        self.inquiries = Inquiries(context, witness, self.peers, self.rank, self._explained)
+        if self.peers is not None:
+            self.peers.monitor.asked = self.inquiries.asked
 
     def is_of(self, group: Group | None) -> bool:
         return group is not None and self._group() is group
@@ -129,6 +152,16 @@ class World:
             return self._torch.current_device()
         return self._torch.current_device(self._trainer[1])
 
+    def _trainers_device(self) -> int | None:
+        return self.device() if self._device_at_end is None else self._device_at_end
+
+    def _phase(self) -> str:
+        if any(t.whole_world and not t.has_error for t in self._running) or (
+            self._ended and not self._running
+        ):
+            return FINISHED
+        return ENDING if self._running else SAVING if self._owner.is_saving() else TRAINING
+
     # Teardowns.
 
     def tear_down(self, request: Request, running_hooks: Callable[[], list[str]] = list) -> Ending:
@@ -144,6 +177,9 @@ class World:
         if request.whole_world:
             self.unregister_freed_groups()
         claim, device = Latch[_Claim](), self.device()
+        self._device_at_end = device
+        if request.whole_world and request.error is not None:
+            self.note_error(request.error)
         call = BackgroundCall(
             self.clock,
             "teardown",
@@ -157,6 +193,7 @@ class World:
             part = self._wait_for(teardown, limit)
             report.results += [r for r in part.results if r.name in claim.value.names]
             report.notes += part.notes
+            report.diagnosis = report.diagnosis or part.diagnosis
             report.phases, failure = part.phases, failure or teardown.aborted_for_peer
             discarded = discarded or teardown.discarded
         order = {name: index for index, name in enumerate(claim.value.names)}
@@ -220,6 +257,7 @@ class World:
                     peers=self.peers,
                     stop=self.usable,
                     running_hooks=running_hooks,
+                    inquiries=self.inquiries,
                 )
                 self._running = [*self._running, teardown]
                 self._ended |= request.whole_world
@@ -303,15 +341,36 @@ class World:
         self.fail(departed.detail, departed.rank)
         return True
 
+    def note_error(self, error: BaseException) -> None:
+        notice = self.stop.hurry.notice.value
+        by_signal = notice.number.name if notice and isinstance(error, SystemExit) else ""
+        self.inquiries.witness.note_error(underlying(error), by_signal)
+
+    def _failed(self) -> None:
+        if (cause := self.stop.failure.value) is not None:
+            alone = self.peers is None or not self.peers.failure_may_follow()
+            self.inquiries.about_failure(cause, alone=alone)
+        self._owner.world_failed(self)
+
+    def _explained(self, inquiry: Inquiry | None) -> None:
+        answer = None if inquiry is None else inquiry.answer.value
+        if answer is not None and self.rank in answer.finding.stuck:
+            found = answer.finding.diagnosis
+            if found.kind is DiagnosisKind.UNEVEN:  # The rank that this one needs has finished.
+                self.departure.set(Cause(Reason.PEER_ABORTED, found.summary, found.culprits[0], ""))
+        self._owner.world_explained(self)
+
     def fail(self, text: str, rank: int | None = None, traceback: str = "") -> None:
         """Says that the job has failed, on this rank by default, unless that is known already."""
-        cause = Cause(Reason.ERROR, text, self.rank if rank is None else rank, traceback=traceback)
+        cause = self.inquiries.witness.cause(text, traceback)
+        if rank is not None:
+            cause = Cause(Reason.ERROR, text, rank)
         if not self.stop.failure.is_set and self.peers and self.peers.failure_may_follow():
             self.peers.monitor.tell_peers(cause)
         if self.peers and not self.stop.failure.is_set:  # The store has not answered.
             self.peers.monitor.learn(self.peers.aborted_over() or cause)
         self.stop.fail(cause)
-        self._failed(self)
+        self._failed()
 
     def _farewell(self) -> Farewell | None:
         """None unless the peers can be hearing of a failure."""
@@ -325,15 +384,26 @@ class World:
         if farewell := self._farewell():
             farewell.tell(saving=saving)
 
-    def say_farewell(self, *, exiting: bool) -> int | None:
-        """Call last after a failure. Waits until every rank has heard of it and has saved. Returns
-        a rank whose process had ended before, if there is one."""
+    def say_farewell(self, *, exiting: bool) -> None:
+        """Call last after a failure. Waits until every rank has heard of it and has saved."""
         if exiting and (groups := [target.group for target in self._targets()]):
             close = self._torch.close_gloo
             BackgroundCall(self.clock, "close-gloo", lambda: [close(group) for group in groups])
         if farewell := self._farewell():
             farewell.wait(self.stop.hurry)
-        return farewell.gone if farewell else None
+
+    def left_peers_blocked(self) -> str:
+        """The diagnosis, if this rank has finished while peers wait for it on NCCL for ever."""
+        inquiry = self.inquiries.of_end()
+        answer = None if inquiry is None else inquiry.answer.value
+        if answer is None or not (answer.finding.stuck and self._device_at_end is not None):
+            return ""
+        found = answer.finding.diagnosis
+        return (
+            found.summary
+            if found.kind is DiagnosisKind.UNEVEN and self.rank not in answer.finding.stuck
+            else ""
+        )
 
     def failure_elsewhere(self, *, wait: bool = False) -> PeerFailedError | TeardownError | None:
         """With `wait`, news that may be on its way after the teardown gets a moment."""
@@ -383,4 +453,6 @@ def _merged(past: Report, new: Report, seconds: float) -> Report:
         if id(result) not in fresh and (result.name not in names or not result.released)
     ]
     notes = list(dict.fromkeys([*past.notes, *new.notes]))
-    return Report([*kept, *new.results], [], seconds, new.phases, notes, past.rank)
+    merged = Report([*kept, *new.results], [], seconds, new.phases, notes, past.rank)
+    merged.diagnosis = new.diagnosis or past.diagnosis
+    return merged

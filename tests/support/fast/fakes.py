@@ -3,6 +3,7 @@
 from nccl_teardown._base import timing
 from nccl_teardown._base.clock import Latch
 from nccl_teardown._base.interpreter import Place
+from nccl_teardown._diagnosis.evidence import GroupState, Operation
 from nccl_teardown._torch.seam import Torch
 from nccl_teardown._torch.target import Kind, Target
 
@@ -110,13 +111,24 @@ class FakeTorch(Torch):
     def collectives_started(self, target):
         return target.group.started
 
+    def call_in(self, frames, targets):
+        return "", "", -1
+
+    def group_states(self, targets, idle, gloo_before):
+        def state(target, group):
+            stuck = group.work and not group.work.is_set
+            pending = (Operation(group.started, "all_reduce"),) if stuck else ()
+            return GroupState(target.key, target.name, target.members, group.started, pending)
+
+        return [state(target, target.group) for target in targets], True
+
     def pending_work(self):
         return {g.name: "all_reduce" for g in self._live if g.work and not g.work.is_set}
 
 
 class FakeSystem:
     other_threads_are_working = is_multiprocessing_child = has_stuck_communicators = nothing
-    can_handle_signals = prepare_for_exit_timer = uncaught = parent_pid = nothing
+    can_handle_signals = prepare_for_exit_timer = uncaught = parent_pid = handled_by = nothing
 
     def __init__(self, rank):
         self._rank, self._clock = rank, rank.clock
@@ -139,6 +151,13 @@ class FakeSystem:
             return None
         stopped = other.clock.frozen_until > self._clock.scheduler.now
         return other.clock.alive and (None if stopped else True)
+
+    def origin(self):
+        return f"host-{self._rank.host}, pid {self._rank.pid}"
+
+    def is_frozen(self, seat):
+        pid = int(seat.split()[0])
+        return self._rank.cluster.processes[pid].host == self._rank.host and self.is_stopped(pid)
 
     def pid(self):
         return self._rank.pid

@@ -1,0 +1,99 @@
+"""What NCCL's own status service, RAS, knows of this process's communicators."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+from collections import Counter
+from typing import Any
+
+from .. import _core
+from .._base import timing
+from .._base.ranks import named
+from .._errors import one_line
+from .._report import Diagnosis
+from .._report import DiagnosisKind as Kind
+
+FIRST_VERSION = 22807  # The first that answers in JSON.
+_DEFAULT_ADDRESS = "localhost:28028"
+_LARGEST_ANSWER = 64 << 20
+_TRIES = 4
+
+
+def _ask(host: str, port: int) -> list[dict[str, Any]]:
+    with socket.create_connection((host, port), timing.RAS_LIMIT) as link:
+        link.sendall(b"SET FORMAT json\nSTATUS\n")
+        with link.makefile("rb") as answer:
+            text = answer.read(_LARGEST_ANSWER)
+    listed = json.loads(text[text.index(b"{") :])["communicators"]
+    return [comm for comm in listed if any(rank["pid"] == os.getpid() for rank in comm["ranks"])]
+
+
+def communicators() -> list[dict[str, Any]] | None:
+    """None unless this process runs RAS itself, and that answers. Can block for ever.
+
+    Every process of the machine may listen on the same port, so an answer can be another job's.
+    """
+    host, _, port = os.environ.get("NCCL_RAS_ADDR", _DEFAULT_ADDRESS).rpartition(":")
+    if not port.isdecimal() or int(port) not in _core.listening_ports():
+        return None
+    for _ in range(_TRIES):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            if ours := _ask(host.strip("[]"), int(port)):
+                return ours
+    return None
+
+
+def _origin(rank: dict[str, Any]) -> str:
+    return one_line(f"{rank['host']}, pid {rank['pid']}"[:100])
+
+
+def _trouble(comm: dict[str, Any]) -> Diagnosis | None:
+    where = f"communicator {one_line(str(comm['hash'])[:20])} of {int(comm['size'])} ranks"
+    if missing := [int(rank["rank"]) for rank in comm.get("missing_ranks", ())]:
+        return Diagnosis(
+            Kind.FROZEN, sorted(missing), f"{named(missing)} of {where} did not answer RAS."
+        )
+    ranks = comm["ranks"]
+    for name in ranks[0]["collective_counts"]:
+        counts = {int(rank["rank"]): int(rank["collective_counts"][name]) for rank in ranks}
+        most = max(counts.values())
+        if behind := sorted(rank for rank, count in counts.items() if count < most):
+            is_lone = Counter(counts.values())[most] == 1 < len(behind)
+            culprits = [rank for rank in counts if rank not in behind] if is_lone else behind
+            origin = next(_origin(rank) for rank in ranks if rank["rank"] == culprits[0])
+            who = named(culprits) + (f" ({origin})" if len(culprits) == 1 else "")
+            what = f"{one_line(str(name)[:40])} #{most} on {where}"
+            text = (
+                f"{who} started {what}, and no other did"
+                if is_lone
+                else f"{who} never joined {what}"
+            )
+            return Diagnosis(Kind.SKIPPED, culprits, f"{text}, by NCCL's own counts.")
+    if failed := [int(rank["rank"]) for rank in ranks if rank["status"]["async_error"]]:
+        return Diagnosis(
+            Kind.NETWORK_ERROR, [], f"NCCL has an error on {named(failed)} of {where}."
+        )
+    return None
+
+
+def diagnose(listed: list[dict[str, Any]] | None) -> Diagnosis:
+    """Culprits are ranks of the communicator that the summary names."""
+    if listed is None:
+        return Diagnosis(Kind.UNKNOWN, [], "the cause is unknown. NCCL's RAS gave no answer here.")
+    found: list[Diagnosis] = []
+    for comm in listed:
+        with contextlib.suppress(ValueError, KeyError, TypeError, IndexError):
+            found += filter(None, [_trouble(comm)])
+    if not found:
+        text = (
+            "the cause is unknown. By NCCL's own counts, all ranks have made the same collectives."
+        )
+        return Diagnosis(Kind.UNKNOWN, [], text)
+    if any(
+        other.culprits != found[0].culprits for other in found
+    ):  # One may only follow from another.
+        return Diagnosis(Kind.UNKNOWN, [], " ".join(one.summary for one in found[:3]))
+    return found[0]

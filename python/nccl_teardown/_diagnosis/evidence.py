@@ -1,0 +1,138 @@
+"""What one rank says of itself, as values and as JSON. Nothing that is read is trusted."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
+
+from .._base import ranks
+
+MAX_BYTES = 32768
+
+# Phases.
+TRAINING = "training"
+SAVING = "saving"  # In its hooks, or in an nt.saving() block.
+FINISHED = "finished"  # Its program has come to the world's end with no error.
+ENDING = "ending"  # On its way out, or tearing subgroups down.
+
+# What its error is. A symptom only reports a peer's absence, and a timeout is one.
+CAUSE, SYMPTOM, TIMEOUT, SIGNAL, LOST_WORK = "cause", "symptom", "timeout", "signal", "lost work"
+
+
+class Operation(NamedTuple):
+    """`number` counts the group's collectives from 1. A send or a receive has a `peer` instead."""
+
+    number: int
+    name: str
+    sizes: str = ""
+    peer: int = -1
+    age: float = 0.0
+    done: bool = False
+    timed_out: bool = False
+
+
+class GroupState(NamedTuple):
+    """One backend of one group. `started` is its number of collectives, or -1 if that is unknown.
+
+    `traffic` lists [peer, sends, receives], if every one of them is still on record.
+    """
+
+    key: str
+    label: str
+    members: str
+    started: int = -1
+    operations: tuple[Operation, ...] = ()
+    traffic: tuple[tuple[int, int, int], ...] | None = None
+
+    @property
+    def ranks(self) -> frozenset[int]:
+        return ranks.unpack(self.members)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    rank: int
+    size: int
+    origin: str = ""  # Its host and pid.
+    phase: str = TRAINING
+    stack: tuple[str, ...] = ()  # The training thread's, or its error's, innermost last.
+    where: str = ""  # The innermost frame of that which is the program's own.
+    is_still: bool = False
+    # The call to torch.distributed that it is in, or that raised: its name, group and peer.
+    call: str = ""
+    call_group: str = ""
+    call_peer: int = -1
+    error: str = ""
+    error_is: str = ""
+    handling: str = ""  # An exception of its own that it has yet to let out, and where that arose.
+    device: str = ""  # "idle", "busy", "dead", or "" if it was not asked.
+    has_graphs: bool = False
+    has_recorder: bool = True
+    gave_up: bool = False  # Whether its own work has outlasted a limit that the program set.
+    network_error: str = ""
+    lost_save: str = ""
+    lost_store: bool = False
+    all_groups: bool = True  # False if some were left out for their size.
+    groups: tuple[GroupState, ...] = field(default=(), repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            f.name: value for f in fields(self) if (value := getattr(self, f.name)) != f.default
+        }
+
+    def encode(self) -> str:
+        """One line of at most MAX_BYTES. The last groups are dropped until it fits."""
+        data = self.to_dict()
+        while len(text := json.dumps(data, separators=(",", ":"))) > MAX_BYTES and data["groups"]:
+            data |= {"groups": data["groups"][: len(data["groups"]) * 3 // 4], "all_groups": False}
+        return text
+
+    @classmethod
+    def from_dict(cls, data: object) -> Evidence:
+        """Ignores fields that it does not know. Raises ValueError for damaged ones."""
+        try:
+            if not isinstance(data, Mapping):
+                raise TypeError("not an object")
+            plain = {name: data[name] for name in _TYPES if name in data}
+            if any(type(value) is not _TYPES[name] for name, value in plain.items()):
+                raise TypeError("a field has the wrong type")
+            stack = tuple(map(_text, data.get("stack", ())))
+            made = cls(**plain, stack=stack, groups=tuple(map(_group, data.get("groups", ()))))
+            if not 0 <= made.rank < made.size <= ranks.MAX_RANKS:
+                raise ValueError("no such rank")
+        except (TypeError, ValueError, OverflowError) as error:
+            raise ValueError(f"damaged evidence: {error}") from None
+        return made
+
+
+_TYPES = {
+    f.name: t
+    for f in fields(Evidence)
+    if (t := {"int": int, "str": str, "bool": bool}.get(str(f.type)))
+}
+
+
+def _text(value: object) -> str:
+    if type(value) is not str:
+        raise TypeError("not text")
+    return value
+
+
+def _group(row: Any) -> GroupState:
+    key, label, members, started, operations, traffic, *_ = row
+    ranks.unpack(_text(members))
+    return GroupState(
+        _text(key),
+        _text(label),
+        members,
+        int(started),
+        tuple(
+            Operation(
+                int(n), _text(name), _text(sizes), int(peer), float(age), bool(done), bool(out)
+            )
+            for n, name, sizes, peer, age, done, out, *_ in operations
+        ),
+        None if traffic is None else tuple((int(p), int(s), int(r)) for p, s, r in traffic),
+    )

@@ -1,0 +1,192 @@
+"""Who waits for whom. The ranks that wait in one operation share one Wait, so that the work does
+not grow with the square of a group's size."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from .evidence import SYMPTOM, TIMEOUT, Evidence, GroupState, Operation
+
+
+@dataclass(eq=False)
+class Wait:
+    """`absent` have not come to `operation`. If they gave no evidence, that is only likely.
+
+    With `is_queued`, they have enqueued it, but behind other work that is stuck.
+    """
+
+    group: GroupState
+    operation: Operation
+    absent: frozenset[int]
+    is_queued: bool = False
+    waiters: list[int] = field(default_factory=list)
+
+
+class WaitGraph:
+    """`of` has each rank's waits. `blocked` also has the ranks that wait for nobody knows whom."""
+
+    def __init__(self, evidence: Mapping[int, Evidence]) -> None:
+        self.evidence = evidence
+        self.states: dict[str, dict[int, GroupState]] = defaultdict(dict)
+        for one in evidence.values():
+            for group in one.groups:
+                self.states[group.key][one.rank] = group
+        self._shared: dict[tuple[object, ...], Wait] = {}
+        self._least = {key: min(s.started for s in by.values()) for key, by in self.states.items()}
+        self._oldest = {rank: _oldest_pending(one) for rank, one in evidence.items()}
+        self.of: dict[int, list[Wait]] = {}
+        self.blocked: set[int] = set()
+        for rank, one in evidence.items():
+            self.of[rank] = waits = [wait for wait in self._waits_of(one) if wait.absent]
+            for wait in waits:
+                wait.waiters.append(rank)
+            is_unsure = one.device == "busy" and not one.has_recorder
+            if waits or one.call or self._oldest[rank] or is_unsure:
+                self.blocked.add(rank)
+
+    def _wait(
+        self,
+        group: GroupState,
+        operation: Operation,
+        why: str,
+        is_absent: Callable[[int, GroupState], bool],
+    ) -> Wait:
+        key = (group.key, why, operation.number, operation.name)
+        if key not in self._shared:
+            states = self.states[group.key]
+            absent = frozenset(
+                rank
+                for rank in group.ranks
+                if (is_absent(rank, states[rank]) if rank in states else self._may_be_absent(rank))
+            )
+            self._shared[key] = Wait(group, operation, absent, is_queued=why == "queued")
+        return self._shared[key]
+
+    def _may_be_absent(self, rank: int) -> bool:
+        """For a member that has said nothing of a group: it is silent, or has freed the group."""
+        return rank not in self.evidence or self.evidence[rank].all_groups
+
+    def _waits_of(self, one: Evidence) -> Iterator[Wait]:
+        found = False
+        for group in one.groups:
+            for wait in (*self._for_collective(one, group), *self._for_peers(one, group)):
+                found |= bool(wait.absent)
+                yield wait
+        if found:
+            return
+        if used := next((g for g in one.groups if one.call and g.key == one.call_group), None):
+            yield (wait := self._for_call(one, used))
+            found = bool(wait.absent)
+        if not found and (oldest := self._oldest[one.rank]):
+            first = (oldest[0].key, oldest[1].number)
+
+            def has_earlier_work(rank: int, _: GroupState) -> bool:
+                theirs = self._oldest[rank]
+                return theirs is not None and (theirs[0].key, theirs[1].number) != first
+
+            if oldest[1].peer < 0:
+                yield self._wait(*oldest, "queued", has_earlier_work)
+
+    def _for_collective(self, one: Evidence, group: GroupState) -> Iterator[Wait]:
+        """The first collective that some member has not started, unless it has finished anyway."""
+        states, started = self.states[group.key], group.started
+        if started <= 0 or (self._least[group.key] >= started and len(states) == len(group.ranks)):
+            return
+        has_raised = one.error_is in (SYMPTOM, TIMEOUT) and one.call_group == group.key
+        collectives = [op for op in group.operations if op.peer < 0]
+        open_ones = [
+            op for op in collectives if not op.done or (has_raised and op.number == started)
+        ]
+        if not one.has_recorder and (one.device == "busy" or one.call_group == group.key):
+            name = one.call if one.call_group == group.key else "collective"
+            open_ones = [Operation(max(1, min(started, self._least[group.key] + 1)), name)]
+        for operation in open_ones:
+            if (wait := self._by_count(group, operation)).absent:
+                yield wait
+                return
+
+    def _by_count(self, group: GroupState, operation: Operation) -> Wait:
+        return self._wait(group, operation, "count", lambda _, s: 0 <= s.started < operation.number)
+
+    def _for_peers(self, one: Evidence, group: GroupState) -> Iterator[Wait]:
+        seen = set()
+        for operation in group.operations:
+            is_open = operation.peer >= 0 and not operation.done and operation.peer not in seen
+            if is_open and not self._is_matched(one.rank, group, operation):
+                seen.add(operation.peer)
+                yield Wait(group, operation, frozenset([operation.peer]))
+
+    def _is_matched(self, rank: int, group: GroupState, operation: Operation) -> bool:
+        """Whether the peer has made the send or the receive that goes with this one."""
+        theirs = self.states[group.key].get(operation.peer)
+        if theirs is None:
+            return False
+        mine, other = (1, 2) if operation.name == "send" else (2, 1)
+        if group.traffic is not None and theirs.traffic is not None:
+            own = sum(row[mine] for row in group.traffic if row[0] == operation.peer)
+            return own <= sum(row[other] for row in theirs.traffic if row[0] == rank)
+        pending = (op for op in theirs.operations if op.peer == rank and not op.done)
+        return any(op.name != operation.name for op in pending)
+
+    def _for_call(self, one: Evidence, group: GroupState) -> Wait:
+        """For what has no count or record: the members that are not in the same call."""
+        operation = Operation(0, one.call, peer=one.call_peer)
+        if one.call_peer >= 0:
+            other = self.evidence.get(one.call_peer)
+            is_matched = other and other.call_peer == one.rank and other.call != one.call
+            return Wait(group, operation, frozenset([] if is_matched else [one.call_peer]))
+        recorded = [op for op in group.operations if op.peer < 0 and not op.done]
+        if recorded and group.started >= 0:  # Every member has started it, or it would be a count.
+            return Wait(group, operation, frozenset())
+
+        def is_elsewhere(rank: int, _: GroupState) -> bool:
+            other = self.evidence[rank]
+            return (other.call, other.call_group) != (one.call, one.call_group)
+
+        return self._wait(group, operation, "call", is_elsewhere)
+
+    # Following the waits.
+
+    def reach(self, starts: Iterable[int]) -> dict[int, Wait | None]:
+        """Every rank that `starts` wait for in the end, nearest first, with the wait that led
+        there."""
+        found: dict[int, Wait | None] = dict.fromkeys(starts)
+        queue, seen = list(found), set()
+        for rank in queue:
+            for wait in self.of.get(rank, ()):
+                if wait not in seen:
+                    seen.add(wait)
+                    for other in sorted(wait.absent - found.keys()):
+                        found[other] = wait
+                        queue.append(other)
+        return found
+
+    def waits_for(self) -> dict[int, list[Wait]]:
+        awaited = defaultdict(list)
+        for wait in dict.fromkeys(wait for waits in self.of.values() for wait in waits):
+            for rank in wait.absent:
+                awaited[rank].append(wait)
+        return awaited
+
+    def deadlock(self, start: int) -> set[int]:
+        """Ranks that `start` waits for, and that all wait for each other and for nobody else."""
+        awaited = self.waits_for()
+        while True:
+            ahead, behind, seen = self.reach([start]), [start], set()
+            back = {start}
+            for rank in behind:
+                for wait in (w for w in awaited.get(rank, ()) if w not in seen):
+                    seen.add(wait)
+                    behind += [waiter for waiter in wait.waiters if waiter not in back]
+                    back.update(wait.waiters)
+            beyond = [rank for rank in ahead if rank not in back]
+            if not beyond:
+                return set(ahead) if len(ahead) > 1 else set()
+            start = beyond[-1]
+
+
+def _oldest_pending(one: Evidence) -> tuple[GroupState, Operation] | None:
+    pending = [(group, op) for group in one.groups for op in group.operations if not op.done]
+    return max(pending, key=lambda entry: entry[1].age, default=None)

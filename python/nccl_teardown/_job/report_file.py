@@ -1,0 +1,131 @@
+"""One rank's rank-N.json, from the mark at its start to its last word."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import logging
+import os
+import socket
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from .._errors import describe, traceback_of, underlying
+from .._report import Report, log
+from .._world.world import World
+
+ATTEMPTS = "attempts"
+_JOB_VARIABLES = ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID")
+_ATTEMPT_VARIABLES = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
+_UNFINISHED = {"released": False, "clean": False, "restartable": False, "ended": False}
+
+
+def _number(name: str) -> int | None:
+    text = os.environ.get(name, "")
+    return int(text) if text.isdecimal() and len(text) < 10 else None
+
+
+def _now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="milliseconds")
+
+
+class ReportFile:
+    """The runner owns it. Any thread may call, and each call is one write of the whole file."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder, self._rank = folder, -1
+        job = next((v for n in _JOB_VARIABLES if (v := os.environ.get(n, "none")) != "none"), None)
+        self._about: dict[str, Any] = {
+            "job": job and job[:200],
+            "attempt": sum(_number(name) or 0 for name in _ATTEMPT_VARIABLES),
+            "started": _now(),
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "world_size": None,
+        }
+        self._world: World | None = None
+        self._final: dict[str, Any] = {}
+
+    def mark_start(self) -> None:
+        """Before the script is imported, if the launcher has said which rank this is."""
+        if (rank := _number("RANK")) is not None:
+            self._about["world_size"] = _number("WORLD_SIZE")
+            self._claim(rank)
+            self._write(rank)
+
+    def note_world(self, world: World) -> None:
+        """Also whenever that world has new evidence, which a rank that is killed later leaves."""
+        self._world, self._about["world_size"] = world, world.size
+        self._claim(world.rank)
+        self._write(world.rank)
+
+    def finish(self, report: Report, error: BaseException | None) -> None:
+        shown = None if error is None else underlying(error)
+        self._final = report.to_dict() | {
+            "ended": True,
+            "error": None if error is None else describe(error),
+            "traceback": None if shown is None else traceback_of(shown),
+        }
+        if report.rank is not None:
+            self._claim(report.rank)
+        # With no world, the file may by now be that of a rank which this process has started.
+        if report.rank is not None or self._is_ours(self._rank):
+            self._write(self._rank)
+
+    def note_exit_code(self, code: int) -> None:
+        if self._final and self._is_ours(self._rank):
+            self._final["exit_code"] = code
+            self._write(self._rank)
+
+    def _path(self, rank: int) -> Path:
+        return (self._folder or Path()) / f"rank-{rank}.json"
+
+    def _read(self, rank: int) -> dict[str, Any]:
+        with contextlib.suppress(OSError, ValueError, RecursionError):
+            if self._folder and isinstance(old := json.loads(self._path(rank).read_bytes()), dict):
+                return old
+        return {}
+
+    def _is_ours(self, rank: int) -> bool:
+        old = self._read(rank)
+        return all(old.get(key) == self._about[key] for key in ("host", "pid", "started"))
+
+    def _claim(self, rank: int) -> None:
+        """Moves an earlier run's report out of the way."""
+        previous, self._rank = self._rank, rank
+        if self._folder is None or rank == previous:
+            return
+        with contextlib.suppress(OSError):  # The write that follows says what is wrong.
+            if self._is_ours(previous):  # RANK was not this process's rank.
+                self._path(previous).unlink()
+            old = self._read(rank)
+            is_parents = (old.get("host"), old.get("pid")) == (self._about["host"], os.getppid())
+            if self._path(rank).exists() and not is_parents:
+                folders = (self._folder / ATTEMPTS / str(number) for number in itertools.count(1))
+                place = next(f for f in folders if not (f / self._path(rank).name).exists())
+                place.mkdir(parents=True, exist_ok=True)
+                self._path(rank).rename(place / self._path(rank).name)
+
+    def _write(self, rank: int) -> None:
+        if self._folder is None:
+            return
+        data = self._final or Report(rank=rank).to_dict() | _UNFINISHED
+        data = {"error": None, "traceback": None, "exit_code": None} | data | self._about
+        data |= {"rank": rank, "time": _now()}
+        if (world := self._world) is not None:
+            if (diagnosis := world.inquiries.diagnosis()) is not None:
+                data |= {"diagnosis": diagnosis.to_dict(), "shared": world.inquiries.is_shared()}
+            if (evidence := world.inquiries.witness.evidence) is not None:
+                data["evidence"] = json.loads(evidence.encode())
+        partial = self._path(rank).with_suffix(f".{os.urandom(4).hex()}.part")
+        try:
+            lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in data.items())
+            partial.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+            if self._final and not data["ended"]:  # The final write has overtaken this one.
+                partial.unlink()
+            else:
+                partial.replace(self._path(rank))
+        except OSError as problem:
+            log(logging.ERROR, rank, f"cannot write the report: {problem}")

@@ -1,0 +1,146 @@
+"""Decides when a world's ranks look for a cause, and keeps what they found."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Callable, Collection
+from typing import Any
+
+from .._base import timing
+from .._base.stop import Cause
+from .._diagnosis.analysis import of_error
+from .._report import Diagnosis, log
+from .context import Context
+from .inquiry import Inquiry, Question
+from .peers import Peers
+from .witness import Witness
+
+_END = "end"  # The one inquiry into how the world ends.
+_NUMBERED = re.compile(r"(stall|group)-(\d{1,9})", re.ASCII)
+
+
+class Inquiries:
+    """Its World owns it. Any thread may call, and only `diagnosis` blocks.
+
+    `changed(inquiry)` is called when there is something new to report, with None if that took no
+    inquiry.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        witness: Witness,
+        peers: Peers | None,
+        rank: int,
+        changed: Callable[[Inquiry | None], None],
+    ) -> None:
+        self._context, self._clock, self._peers, self._rank = context, context.clock, peers, rank
+        self.witness, self._changed = witness, changed
+        self._by_name: dict[str, Inquiry] = {}
+        self._latest: Inquiry | None = None  # Of the numbered ones.
+        self._of_error: dict[None, Diagnosis] = {}
+
+    def _open(self, question: Question, *, alone: bool = False, **known: Any) -> Inquiry:
+        member = None if alone or self._peers is None else self._peers.member
+
+        def take() -> Any:
+            return self.witness.take(self._clock.after(timing.EVIDENCE_LIMIT), **known)
+
+        inquiry = Inquiry(self._clock, member, question, take, self._answered)
+        if (first := self._by_name.setdefault(question.name, inquiry)) is inquiry:
+            inquiry.start()
+        return first
+
+    def _answered(self, inquiry: Inquiry) -> None:
+        answer = inquiry.answer.value
+        is_news = not (inquiry.question.name.startswith("stall") or self._of_error)
+        if answer is not None and answer.is_own and is_news:
+            self._log(answer.finding.diagnosis)
+        self._changed(inquiry)
+
+    def _log(self, diagnosis: Diagnosis) -> None:
+        level = logging.ERROR if diagnosis.culprits else logging.WARNING
+        log(level, self._rank, f"diagnosis: {diagnosis.summary}")
+
+    # Occasions.
+
+    def about_error(self, cause: Cause) -> bool:
+        """Whether `cause` explains itself, as an error does that is no symptom."""
+        if not cause.origin or cause.rank is None:
+            return False
+        diagnosis = of_error(cause.rank, cause.origin, cause.operation or cause.detail)
+        if self._of_error.setdefault(None, diagnosis) is diagnosis:
+            self.witness.take(self._clock.after(0), brief=True)
+            if cause.rank == self._rank and self._peers is not None:
+                self._log(diagnosis)
+            self._changed(None)
+        return True
+
+    def about_failure(self, cause: Cause, *, alone: bool) -> Inquiry | None:
+        if self.about_error(cause):
+            return None
+        is_lost = cause.rank is None
+        return self._open(
+            Question(_END, first=cause.rank), alone=alone or is_lost, lost_store=is_lost
+        )
+
+    def about_end(self, among: Collection[int] | None, *, alone: bool, **known: Any) -> Inquiry:
+        return self._open(Question(_END, among, asks=among is None), alone=alone, **known)
+
+    def about_subgroups(
+        self, name: str, among: Collection[int], *, alone: bool, **known: Any
+    ) -> Inquiry:
+        """Where the ranks have monitors, all of them are asked, since waits cross groups."""
+        if alone or self._peers is None or not self._peers.monitor.since_init:
+            self._by_name = {k: v for k, v in self._by_name.items() if k == _END or v.is_open()}
+            return self._open(Question(name, among), alone=alone, **known)
+        return self._numbered("group", timing.INQUIRY_PATIENCE, **known)
+
+    def on_own(self, *, whole_world: bool, **known: Any) -> Inquiry:
+        """For trouble that shows only once the peers have left."""
+        self._by_name.pop("own", None)
+        return self._open(Question(_END if whole_world else "own"), alone=True, **known)
+
+    def about_stall(self, not_within: float) -> Inquiry:
+        """For a rank that may be in a deadlock. Nothing is logged."""
+        return self._numbered("stall", not_within)
+
+    def _numbered(self, kind: str, not_within: float, **known: Any) -> Inquiry:
+        """Ranks that ask at about the same time share one."""
+        latest = self._latest
+        match = latest and _NUMBERED.fullmatch(latest.question.name)
+        if latest and match and match[1] == kind and self._clock.now() < latest.began + not_within:
+            return latest
+        return self._join(
+            Question(f"{kind}-{int(match[2]) + 1 if match else 1}", asks=True), **known
+        )
+
+    def _join(self, question: Question, **known: Any) -> Inquiry:
+        self._by_name = {k: v for k, v in self._by_name.items() if k in (_END, question.name)}
+        self._latest = self._open(question, **known)
+        return self._latest
+
+    def asked(self, name: str) -> None:
+        """For the monitor, when a peer has posted that it needs this rank's evidence."""
+        if name == _END:
+            self._open(Question(_END))
+        elif _NUMBERED.fullmatch(name):
+            self._join(Question(name))
+
+    # Results.
+
+    def of_end(self) -> Inquiry | None:
+        return self._by_name.get(_END)
+
+    def diagnosis(self, limit: float = 0.0) -> Diagnosis | None:
+        """Of the world's end, if there is one within `limit` seconds."""
+        if self._of_error or (inquiry := self.of_end()) is None:
+            return self._of_error.get(None)
+        answer = inquiry.wait(self._context.hurry, limit) if limit else inquiry.answer.value
+        return None if answer is None else answer.finding.diagnosis
+
+    def is_shared(self) -> bool:
+        """Whether the diagnosis rests on more than this rank's own evidence."""
+        answer = inquiry.answer.value if (inquiry := self.of_end()) else None
+        return bool(self._of_error or (answer and answer.is_shared))
