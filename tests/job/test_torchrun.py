@@ -87,6 +87,7 @@ def test_nobody_exits_while_a_save_is_in_flight(torchruns, saver):
     job = torchruns(main, [2, 1], runner=["--preempt-timeout=2"], saver=saver).wait()
     assert job.ranks[saver].notes["saved"] < min(process.ended_at for process in job.ranks), job
     assert job.root_cause(0)[:2] == (1, 1)
+    assert job.ranks[2].ended_at < job[0].ended_at, "the store went before the other node's rank"
 
 
 def test_a_save_is_awaited_while_its_rank_holds_the_gil(torchruns):

@@ -94,6 +94,7 @@ FATAL_NEWS = 2.0  # A peer that aborted over an exception gets this to say that 
 HOOKS_START = 5.0  # After a failure, for a rank to find that it is blocked and start its hooks.
 SAVER_SILENCE = 5.0  # A rank that is saving says so at each heartbeat, or is given up after this.
 FAREWELL_LOOK = 0.5  # The longest pause between looks at whether any rank is still saving.
+NODE_LEAD = 2.0  # For a rank that is ready to exit to do so, and for its agent to notice.
 PARENT_LOOK = 0.2  # Between a checkpoint writer's looks at whether its rank is still there.
 VICTIM_DELAY = 2.0  # torchrun blames the earliest error file, and reads whole seconds.
 QUICK_HOOK = 0.05  # Even with no time left, a hook that needs none gets to end.

@@ -6,6 +6,8 @@ The first exit makes a launcher signal its other ranks, and may take the store a
 from __future__ import annotations
 
 import contextlib
+import functools
+import os
 
 from .._base import timing
 from .._base.background_call import BackgroundCall
@@ -18,6 +20,7 @@ from .membership import EXPECTED, Membership
 _COUNTER = "failure/heard"
 _HEARD, _SAVING, _BEAT = 1, 1 << 20, 1 << 40
 _LEFT = "failure/left"
+_READY = "failure/ready"  # How many of torchrun's other nodes have a rank that is about to exit.
 _GONE = "failure/gone"
 
 
@@ -50,6 +53,23 @@ class Farewell:
         while not (hurry.wait(self._lease, self._over) or hurry.is_out_of_time()):
             if self._lease.passed():
                 return
+        node, nodes = os.environ.get("GROUP_RANK", ""), os.environ.get("GROUP_WORLD_SIZE", "")
+        if self._member.client.is_launchers and nodes.isdecimal() and int(nodes) > 1:
+            deadline = self._clock.after(timing.HOOKS_START + timing.NODE_LEAD)
+            order = functools.partial(self._let_first_node_go_last, node, int(nodes))
+            hurry.wait(deadline, BackgroundCall(self._clock, "farewell", order).ended)
+
+    def _let_first_node_go_last(self, node: str, nodes: int) -> None:
+        """With the c10d rendezvous, an agent that loses the store before any of its own ranks has
+        exited crashes, and prints no summary."""
+        member = self._member
+        if node != "0":
+            if member.count(f"{_READY}/{node}", 1) == 1:
+                member.count(_READY, 1)
+            return
+        deadline = self._clock.after(timing.HOOKS_START)
+        if deadline.poll(lambda: member.count(_READY) >= nodes - 1, timing.FAREWELL_LOOK):
+            self._clock.after(timing.NODE_LEAD).wait()
 
     def _run(self) -> None:
         member = self._member
