@@ -26,7 +26,7 @@ def test_a_job_that_is_training_makes_no_requests(cluster):
     at_start = cluster.server.requests
     cluster.run(1900)
     assert cluster.server.requests == at_start
-    assert [rank.clock.running() for rank in ranks] == [["monitor"]] * 8
+    assert [rank.clock.running() for rank in ranks] == [["monitor", "stalls"]] * 8
 
 
 def test_signs_of_life_stop_again_after_a_late_rank_has_come(cluster):

@@ -19,6 +19,9 @@ def test_the_demo_shows_each_outcome_and_says_that_it_is_simulated():
     outcomes = re.findall(r": (\w+) in \d+\.\d+ s", result.stdout)
     assert outcomes[:6] == ["destroyed"] * 2 + ["aborted"] * 2 + ["destroyed"] * 2
     assert outcomes[-2:] == ["aborted"] * 2 and "A stuck pipeline" in result.stdout
+    assert re.search(
+        r'diagnosis: rank 1 .* never joined all_reduce #2 on group "dp"', result.stdout
+    )
 
 
 def test_doctor_names_the_library_and_the_settings():

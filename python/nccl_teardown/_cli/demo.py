@@ -23,6 +23,8 @@ _LIMIT = 120.0
 def _show(rank: Rank, title: str, report: Report, expected: Outcome) -> bool:
     if rank.rank == 0:
         print(f"\n{title}", *(f"  {result}" for result in report.results), sep="\n", flush=True)
+        if report.diagnosis is not None and report.diagnosis.culprits:
+            print(f"  diagnosis: {report.diagnosis}", flush=True)
     rank.meet()
     return report.released and (rank.rank != 0 or report.results[-1].outcome is expected)
 
@@ -46,7 +48,7 @@ def _process_groups(rank: Rank, *, stuck: bool) -> bool:
 
     torch.cuda.set_device(rank.device)
     dist.init_process_group("nccl")
-    group, tensor = dist.new_group(), torch.empty(8, device="cuda")
+    group, tensor = dist.new_group(group_desc="dp"), torch.empty(8, device="cuda")
     dist.all_reduce(tensor)
     dist.all_reduce(tensor, group=group)
     torch.cuda.synchronize()

@@ -37,6 +37,7 @@ class Absence:
     were_asked: bool = False
     first: int | None = None
     unended: Collection[int] = ()
+    among: Collection[int] | None = None  # The ranks whose evidence was wanted, if not all.
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,11 @@ class _Analysis:
 
     def _say(self, kind: Kind, culprits: Collection[int], first: str, *more: str) -> Diagnosis:
         missing = []
-        if silent := [rank for rank in self._silent if rank not in culprits]:
+        among = self._absence.among
+        wanted = self._silent if among is None else set(among).intersection(self._silent)
+        if among is not None and not among and self._silent:
+            missing.append("the other ranks could not be asked")
+        elif silent := set(wanted).difference(culprits):
             missing.append(f"{named(silent)} gave no evidence")
         if blind := self._ranks_with("has_recorder", False):
             missing.append(f"torch's flight recorder was off on {named(blind)}")
@@ -249,8 +254,7 @@ class _Analysis:
         parties.sort(key=len)
         if len(parties) > 1 and len(parties[0]) < len(parties[1]):
             odd = sorted(parties[0])
-            went = wording.waiting(self._graph.of[odd[0]][0])
-            return self._blame(Kind.SKIPPED, odd, f"it went on to another operation: {went}")
+            return self._blame(Kind.SKIPPED, odd, "it had gone on to another operation")
         return self._say(Kind.CYCLE, [], first, story)
 
     # What is left.

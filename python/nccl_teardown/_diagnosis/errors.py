@@ -99,4 +99,4 @@ def describe_stack(frames: Iterable[tuple[FrameType, int]]) -> tuple[tuple[str, 
 def with_place(error: BaseException) -> str:
     """As in "ValueError: bad batch, in train (train.py:14)"."""
     where = describe_stack(frames_of(error))[1]
-    return describe(error)[:300] + (f", in {where}" if where else "")
+    return describe(error).partition("\\n")[0][:300] + (f", in {where}" if where else "")

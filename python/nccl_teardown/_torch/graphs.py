@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import sys
 from collections.abc import Iterable
@@ -28,6 +29,15 @@ def live(seconds: float) -> list[Any] | None:
     for known in classes:
         classes += known.__subclasses__()
     return [item for item in gc.get_referrers(*classes) if type(item) in classes]
+
+
+def any_captured(seconds: float) -> bool:
+    """Whether a graph is alive that has been captured, and not reset."""
+    for graph in live(seconds) or ():
+        with contextlib.suppress(RuntimeError):
+            graph.pool()
+            return True
+    return False
 
 
 def reset(graphs: Iterable[Any]) -> None:

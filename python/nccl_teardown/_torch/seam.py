@@ -56,6 +56,7 @@ class Torch:
     collectives_started = staticmethod(flight_recorder.collectives_started)
     idle_gloo_groups = staticmethod(flight_recorder.idle_gloo_groups)
     call_in = staticmethod(observation.call_in)
+    has_captured_graphs = staticmethod(graphs.any_captured)
     live_graphs = staticmethod(graphs.live)
 
     nccl_library = staticmethod(nccl.library)

@@ -38,6 +38,10 @@ class Explainer:
         self._inquiry: Inquiry | None = None
         self._is_explained, self._frees_began = False, 0
 
+    def note_out_of_time(self) -> None:
+        """Call before the vote, after which a peer may ask for this rank's evidence at any time."""
+        self._inquiries.witness.gave_up = True
+
     def before_frees(self, decision: Decision, agreement: Agreement | None, end: Deadline) -> None:
         targets, self._targets = self._targets, []
         causes = {
@@ -52,14 +56,14 @@ class Explainer:
             end.within(min(timing.EVIDENCE_LIMIT, end.remaining() / 3)).wait(self._inquiry.evidence)
             if agreement and self._inquiry.call:
                 agreement.adopt([self._inquiry.call])
+        self._inquiries.witness.gave_up &= self._whole_world
         self._frees_began = time.time_ns()
 
     def _open(
         self, decision: Decision, causes: dict[Target, Cause], agreement: Agreement | None
     ) -> Inquiry:
         lost = any(cause.reason is Reason.STORE_LOST for cause in causes.values())
-        ran_out = any(cause.reason is Reason.GRACE_EXPIRED for cause in causes.values())
-        known = {"alone": lost or agreement is None, "lost_store": lost, "gave_up": ran_out}
+        known = {"alone": lost or agreement is None, "lost_store": lost}
         members = {rank for target in causes for rank in target.ranks}
         if not self._whole_world:
             name = agreement.name_of(next(iter(causes)).key) if agreement else str(id(self))
@@ -76,7 +80,7 @@ class Explainer:
         if self._inquiry is None and any(result.reason in unasked for result in results):
             # The peers have had their verdict and left the store, so this rank is on its own.
             is_held = any(result.outcome is Outcome.ABANDONED for result in results)
-            graphs = is_held and bool(self._context.torch.live_graphs(timing.BACKSTOP))
+            graphs = is_held and self._context.torch.has_captured_graphs(timing.BACKSTOP)
             known = {"gloo_before": self._frees_began, "gave_up": True, "has_graphs": graphs}
             self._inquiry = inquiries.on_own(whole_world=self._whole_world, **known)
             end = max(end, end.clock.after(timing.BACKSTOP / 2))

@@ -85,7 +85,7 @@ class Inquiry:
 
     def _settle_alone(self) -> None:
         if not self.answer.is_set and (own := self.evidence.value) is not None:
-            self._settle(Answer(analyse([own], Absence()), is_own=True))
+            self._settle(Answer(analyse([own], Absence(among=())), is_own=True))
 
     def _run(self) -> None:
         self.evidence.set(own := self._take.pop()())
@@ -161,4 +161,6 @@ class Inquiry:
             dead += [rank] * (member.system.is_running(seat) is False)
             stopped += [rank] * member.system.is_frozen(seat)
         were_asked = self.question.among is None and expected == member.size
-        return Absence(dead, stopped, origins, were_asked, self.question.first)
+        return Absence(
+            dead, stopped, origins, were_asked, self.question.first, among=self.question.among
+        )

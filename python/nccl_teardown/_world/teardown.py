@@ -220,6 +220,8 @@ class GroupTeardown:
             with self._phase("drain"):
                 until = self._grace_end.shifted(-min(timing.VOTE_LEAD, grace / 4))
                 undrained = self._drain(drain, agreement, wanted, until)
+            if undrained and until.passed():
+                self._explainer.note_out_of_time()
             decision = self._agree(agreement, objections, undrained)
         return decision, self._weigh_work_in_flight(decision, drain)
 

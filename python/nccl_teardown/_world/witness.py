@@ -41,6 +41,7 @@ class Witness:
         self._rank, self._size = rank, size
         self._error: dict[str, Any] = {}
         self.evidence: Evidence | None = None  # The latest.
+        self.gave_up = False  # A teardown sets it while it knows that its work ran out of time.
 
     def note_error(self, error: BaseException, signal: str = "") -> None:
         """Keeps what the first error says, and not the error, which holds the program's tensors."""
@@ -116,6 +117,7 @@ class Witness:
             found["phase"] = phase
         if self._error:
             found |= {"phase": TRAINING} | self._error
+        found["gave_up"] = self.gave_up or found.get("gave_up", False)
         evidence = Evidence(self._rank, self._size, **(found | known))
         if not brief:
             evidence = self._with_groups(evidence, deadline, gloo_before)
@@ -141,7 +143,7 @@ class Witness:
             groups, recorded = torch.group_states(targets, state == "idle", gloo_before)
             is_unexplained = state == "busy" and all(op.done for g in groups for op in g.operations)
             graphs = one.has_graphs or (
-                is_unexplained and bool(torch.live_graphs(timing.DRAIN_LOOK))
+                is_unexplained and torch.has_captured_graphs(timing.DRAIN_LOOK)
             )
             found = {"groups": tuple(groups), "has_recorder": recorded, "has_graphs": graphs}
             return dataclasses.replace(one, device=state, **found)  # type: ignore[arg-type]

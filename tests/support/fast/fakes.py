@@ -52,6 +52,7 @@ class FakeTorch(Torch):
     recorded_error = wait_for_completion_hooks = stock_peer_waits = is_non_member = nothing
     watch_groups = watch_async_saves = watch_init = is_communicating = close_gloo = nothing
     was_aborted = device_is_dead = has_team_pools = nothing
+    has_captured_graphs = staticmethod(lambda seconds: False)
     calls_in_progress = list
 
     def __init__(self, clock, link):

@@ -1,0 +1,250 @@
+"""Diagnoses, report files and `explain`, with real ranks on the simulated device."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import nccl_teardown as nt
+from nccl_teardown._cli import main as command
+from support import rank
+from support.launcher import RECORDER, run
+
+OLD_REPORT = Path(__file__).parents[1] / "unit" / "report_v1.json"
+
+
+@pytest.fixture
+def explain(capsys):
+    def call(folder):
+        assert command(["explain", "--json", str(folder)]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return call
+
+
+def diagnoses(job):
+    return [line for process in job for line in process.messages if "diagnosis: " in line]
+
+
+def hang_in_a_loader():
+    from datetime import timedelta
+
+    def next_batch():
+        rank.idle()
+
+    rank.init("nccl")
+    group = dist.new_group(group_desc="dp")
+    dist.all_reduce(rank.tensor(), group=group)
+    torch.cuda.synchronize()
+    rank.meet()
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2), group)
+    if rank.index == 2:
+        next_batch()
+    dist.all_reduce(rank.tensor(), group=group)
+    torch.cuda.synchronize()
+
+
+def test_a_hung_rank_is_named_once_in_the_log_and_by_every_node_and_explain(torchruns):
+    variables = RECORDER | {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}
+    job = torchruns(hang_in_a_loader, [1, 2], runner=["--report-dir=reports"], env=variables).wait()
+    (line,) = diagnoses(job.ranks)
+    summary = line.partition("diagnosis: ")[2]
+    assert summary.startswith("rank 2 (") and "It was in next_batch (main.py:" in summary
+    assert 'never joined all_reduce #2 on group "dp" (ranks 0-2)' in summary
+    assert job.root_cause(1)[0] == 2 and all(summary in job.root_cause(n)[2] for n in (0, 1)), job
+
+    code = (
+        "import sys; from nccl_teardown._cli import main; main(); assert 'torch' not in sys.modules"
+    )
+    told = run(sys.executable, "-c", code, "explain", job.folder / "reports")
+    assert told.returncode == 0 and told.stdout.startswith(summary), told
+    assert (
+        told.stdout.index("\nrank 2: ")
+        < told.stdout.index("\nrank 0")
+        < told.stdout.index("What to try")
+    )
+
+
+def test_with_the_recorder_off_it_says_less_and_says_so(ranks, explain):
+    variables = {"TORCH_FR_BUFFER_SIZE": "0", "TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}
+    flags = ["--report-dir=.", "--preempt-timeout=1"]
+    found = explain(ranks(hang_in_a_loader, size=3, runner=flags, env=variables).wait().folder)
+    assert found["culprits"] == [2] and "flight recorder was off" in found["summary"], found
+
+
+def test_the_explicit_call_has_a_diagnosis_with_no_guard(ranks, nccl_backend):
+    def main(backend):
+        from torch.distributed.device_mesh import init_device_mesh
+
+        rank.init(backend)
+        group = init_device_mesh("cuda", (2, 1), mesh_dim_names=("dp", "tp"))["dp"].get_group()
+        dist.all_reduce(rank.tensor(), group=group)
+        torch.cuda.synchronize()
+        if rank.index == 0:
+            rank.stall(group)
+        rank.meet()
+        report = nt.destroy_process_group(timeout=10, grace=2)
+        assert nt.Report.from_dict(report.to_dict()) == report
+        rank.note(culprits=report.diagnosis.culprits)
+
+    job = ranks(main, backend=nccl_backend, env=RECORDER).succeed()
+    assert [process.notes for process in job] == [{"culprits": [1]}] * 2 and len(
+        diagnoses(job)
+    ) == 1
+    assert "ranks 0-1]" in job[0].err and all("[rank " in line for p in job for line in p.messages)
+
+
+@pytest.mark.parametrize("guarded", [False, True])
+def test_a_stuck_subgroup_is_explained_and_the_job_goes_on(ranks, guarded):
+    def main():
+        _, group = rank.init("nccl", 1)
+        if rank.index == 0:
+            rank.stall(group)
+        rank.note(culprits=nt.destroy_process_group(group, timeout=10, grace=2).diagnosis.culprits)
+        assert nt.destroy_process_group().diagnosis is None
+
+    job = ranks(main, runner=[] if guarded else None, env=RECORDER).succeed()
+    assert [process.notes for process in job] == [{"culprits": [1]}] * 2, job
+
+
+def test_a_healthy_or_slow_job_blames_nobody(ranks, explain):
+    def main():
+        rank.init("gloo")
+        time.sleep(4 * rank.index)
+
+    job = ranks(
+        main, runner=["--report-dir=.", "--peer-timeout=0.5", "--teardown-timeout=4"]
+    ).succeed()
+    assert (explain(job.folder)["kind"], explain(job.folder)["culprits"]) == ("late", []), job
+    job = ranks(main, runner=["--report-dir=."]).succeed()
+    assert explain(job.folder)["kind"] == "healthy" and not diagnoses(job)
+
+
+@pytest.mark.parametrize("operation", ["dist.all_reduce(x)", "dist.recv(x, 1)"])
+def test_a_rank_that_waits_for_a_finished_one_fails_the_job_even_if_it_only_reports(
+    ranks, operation
+):
+    def main(operation):
+        with nt.guard():
+            rank.init("nccl")
+            x = rank.tensor()
+            dist.recv(x, 1) if rank.index == 0 else dist.send(x, 0)
+            if rank.index == 0:
+                eval(operation)
+            torch.cuda.synchronize()
+
+    job = ranks(main, operation=operation, env=RECORDER).wait(40, ranks=[1])
+    assert job[1].code == 1 and "TeardownError: rank 1 (" in job[1].err, job
+
+
+@pytest.mark.parametrize("backend", ["nccl", "gloo"])
+@pytest.mark.parametrize("peer", ["deadlocked", "slow"])
+def test_an_error_behind_a_blocked_finally_is_printed_and_only_a_cycle_fails(ranks, backend, peer):
+    def main(backend, peer):
+        def reduce(group=None):
+            dist.all_reduce(rank.tensor(backend), group=group)
+            backend == "gloo" or torch.cuda.synchronize()
+
+        _, other = rank.init(backend, 1)
+        try:
+            if rank.index == 1:
+                raise ValueError("loss is" + " NaN")
+            if peer == "slow":
+                rank.until(lambda: "NaN" in open("1.err").read())
+                time.sleep(4)
+            reduce(other if peer == "deadlocked" else None)
+        except ValueError:
+            reduce()
+
+    job = ranks(main, runner=[], env=RECORDER, backend=backend, peer=peer).wait()
+    assert job.codes == [int(peer == "deadlocked")] * 2, job
+    assert (
+        job[1].err.count("blocked while handling") == 1 and "ValueError: loss is NaN" in job[1].err
+    )
+
+
+def test_ras_names_the_rank_that_a_raw_communicator_waits_for(raw_ranks):
+    def main():
+        from nccl_teardown._communicators import ras
+
+        me = rank.raw()
+        comm = me.connect("dp")
+        if rank.index == 0:
+            me.all_reduce(comm)
+            found = nt.teardown([comm], timeout=10, grace=3).diagnosis
+            rank.note(culprits=found.culprits, summary=found.summary)
+            rank.note(has_ras=comm._library.version >= ras.FIRST_VERSION)
+        rank.meet()
+
+    from nccl_teardown._cli.launch import free_port
+
+    notes = raw_ranks(main, env={"NCCL_RAS_ADDR": f"127.0.0.1:{free_port()}"}).wait()[0].notes
+    words = "never joined AllReduce #2" if notes["has_ras"] else "RAS gave no answer"
+    assert notes["culprits"] == [1] * notes["has_ras"] and words in notes["summary"]
+
+
+def test_a_killed_rank_never_shows_the_last_runs_report_and_a_restart_keeps_it(
+    ranks, tmp_path, explain
+):
+    def main(how):
+        if rank.index == 1 and how == "killed early":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if how != "killed early":
+            rank.init("gloo")
+        if rank.index == 1 and how == "fails":
+            raise ValueError("bad batch")
+
+    folder = tmp_path / "reports"
+    for attempt, how in enumerate(["fails", "succeeds", "killed early"]):
+        variables = {"TORCHELASTIC_RESTART_COUNT": str(attempt), "TORCHELASTIC_RUN_ID": "job-7"}
+        job = ranks(main, runner=[f"--report-dir={folder}"], env=variables, how=how).wait()
+    last = json.loads((folder / "rank-1.json").read_text())
+    assert (last["clean"], last["ended"], last["pid"], last["attempt"]) == (
+        False,
+        False,
+        job[1].pid,
+        2,
+    )
+    assert (
+        "rank 1" in explain(folder)["summary"]
+        and explain(folder / "attempts/2")["kind"] == "healthy"
+    )
+    first = json.loads((folder / "attempts/1/rank-1.json").read_text())
+    assert (first["job"], first["attempt"], first["exit_code"]) == ("job-7", 0, 1)
+    assert first["host"] and first["time"] and 'raise ValueError("bad batch")' in first["traceback"]
+    assert explain(folder / "attempts/1")["culprits"] == [1]
+
+
+def test_reports_from_before_diagnoses_are_explained(tmp_path, explain):
+    errors = ["PeerFailedError: rank 1 failed: ValueError: bad", "ValueError: bad"]
+    for index, error in enumerate(errors):
+        old = json.loads(OLD_REPORT.read_text()) | {"rank": index, "error": error}
+        (tmp_path / f"rank-{index}.json").write_text(json.dumps(old), "utf-8-sig")
+    assert explain(tmp_path)["summary"] == "rank 1 raised ValueError: bad."
+
+
+def test_damaged_missing_and_foreign_files_are_named(tmp_path, explain, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        command(["explain", str(tmp_path)])
+    assert "no usable rank-N.json" in capsys.readouterr().err
+    shutil.copy(OLD_REPORT, tmp_path / "rank-3.json")
+    shutil.copy(OLD_REPORT, tmp_path / "rank-1.json")
+    (tmp_path / "rank-0.json").write_text('{"schema_version": 1, "ra')
+    (tmp_path / "config.json").write_text("{}")
+    found = explain(tmp_path)
+    problems = "\n".join(found["problems"])
+    for words in (
+        "rank-0.json is damaged",
+        "report of rank 3",
+        "config.json",
+        "no report for ranks 0-2",
+    ):
+        assert words in problems
+    assert (found["kind"], found["culprits"]) == ("unknown", [])

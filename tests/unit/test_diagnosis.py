@@ -1,0 +1,183 @@
+"""The analysis, on evidence that is made up."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import nccl_teardown as nt
+from nccl_teardown._base import ranks
+from nccl_teardown._diagnosis import errors
+from nccl_teardown._diagnosis.analysis import Absence, analyse
+from nccl_teardown._diagnosis.evidence import MAX_BYTES, Evidence, GroupState, Operation
+
+
+def group(name, members, started, *pending, age=60.0):
+    """`pending` are the numbers of unfinished all-reduces, or operations."""
+    operations = [Operation(p, "all_reduce", age=age) if isinstance(p, int) else p for p in pending]
+    return GroupState(name, name, ranks.pack(members), started, tuple(operations))
+
+
+def said(rank, size, *groups, **fields):
+    return Evidence(rank, size, f"node, pid {rank}", groups=groups, is_still=True, **fields)
+
+
+def found(*evidence, **absence):
+    diagnosis = analyse(evidence, Absence(**absence)).diagnosis
+    return str(diagnosis.kind), diagnosis.culprits
+
+
+def test_the_summary_names_the_rank_the_collective_the_group_and_both_places():
+    waiter = said(
+        1,
+        4,
+        group("dp", [1, 3], 12, 12),
+        where="main (train.py:88)",
+        call="all_reduce",
+        call_group="dp",
+    )
+    hung = said(3, 4, group("dp", [1, 3], 11), where="next_batch (data.py:41)")
+    assert analyse([waiter, hung], Absence(among=[1, 3])).diagnosis.summary == (
+        'rank 3 (node, pid 3) never joined all_reduce #12 on group "dp" (ranks 1, 3), called at '
+        "train.py:88. It was in next_batch (data.py:41)."
+    )
+
+
+def test_a_victim_in_the_middle_of_a_chain_is_not_blamed():
+    assert found(
+        said(0, 3, group("tp", [0, 1], 5, 5)),
+        said(1, 3, group("tp", [0, 1], 4), group("dp", [1, 2], 9, 9)),
+        said(2, 3, group("dp", [1, 2], 8)),
+    ) == ("hung", [2])
+
+
+def test_nor_is_one_whose_collective_is_queued_behind_a_peers_stuck_one():
+    assert found(
+        said(0, 4, group("a", [0, 1], 5, 5)),
+        said(1, 4, group("a", [0, 1], 4), group("b", [1, 2], 3, 3)),
+        said(2, 4, group("b", [1, 2], 3, 3), group("c", [2, 3], 7, 7, age=61)),
+        said(3, 4, group("c", [2, 3], 6)),
+    ) == ("hung", [3])
+
+
+@pytest.mark.parametrize(("age", "right"), [(3, ("signal", [])), (30, ("hung", [1]))])
+def test_a_short_wait_before_sigterm_is_no_proof(age, right):
+    waiter = said(0, 2, group("w", [0, 1], 5, 5, age=age), error="SIGTERM", error_is="signal")
+    assert found(waiter, said(1, 2, group("w", [0, 1], 4))) == right
+
+
+def test_a_cycle_of_two_equal_parties_blames_neither():
+    assert found(
+        said(0, 2, group("a", [0, 1], 5, 5), group("b", [0, 1], 2)),
+        said(1, 2, group("a", [0, 1], 4), group("b", [0, 1], 3, 3)),
+    ) == ("cycle", [])
+
+
+def test_a_cycle_is_no_deadlock_while_one_of_its_ranks_also_waits_for_a_slow_one():
+    evidence = [
+        said(
+            0,
+            3,
+            group("a", [0, 1], 5, 5, age=1),
+            group("b", [0, 1], 2),
+            group("c", [0, 2], 1, 1, age=1),
+            handling="E",
+            device="busy",
+        ),
+        said(1, 3, group("a", [0, 1], 4), group("b", [0, 1], 3, 3, age=1), device="busy"),
+        said(2, 3, group("c", [0, 2], 0)),
+    ]
+    finding = analyse(evidence, Absence())
+    assert not finding.stuck and not finding.diagnosis.culprits
+
+
+@pytest.mark.parametrize(
+    ("size", "absence", "right"),
+    [
+        (2, {"were_asked": True}, ("frozen", [1])),
+        (2, {}, ("unknown", [])),
+        (3, {"were_asked": True}, ("unknown", [])),
+        (3, {"dead": [2]}, ("killed", [2])),
+        (3, {"dead": [1, 2]}, ("killed", [])),
+    ],
+)
+def test_silent_ranks_are_blamed_only_when_nothing_else_fits(size, absence, right):
+    assert found(said(0, size, group("w", range(size), 5, 5)), **absence) == right
+
+
+def test_what_was_missing_is_said():
+    blind = said(0, 3, group("w", range(3), 5), has_recorder=False, device="busy", gave_up=True)
+    diagnosis = analyse([blind, said(1, 3, group("w", range(3), 4))], Absence()).diagnosis
+    assert diagnosis.culprits == [1]
+    assert diagnosis.summary.endswith(
+        "Rank 2 gave no evidence. Torch's flight recorder was off on rank 0."
+    )
+
+
+def test_a_network_error_with_everyone_present_blames_nobody():
+    evidence = [said(r, 2, group("w", [0, 1], 5, 5), network_error="it broke") for r in (0, 1)]
+    assert found(*evidence) == ("network_error", [])
+
+
+def test_a_chain_through_4096_ranks_ends_at_its_start():
+    def stage(rank):
+        receive = [Operation(0, "recv", peer=rank - 1, age=60)] * bool(rank)
+        return said(rank, 4096, group("pp", range(4096), 0, *receive))
+
+    assert found(*map(stage, range(4096))) == ("hung", [0])
+
+
+def test_a_peers_text_stays_one_bounded_line():
+    nasty = "\x1b[2J\nnccl-teardown: forged" * 500
+    waiter = said(0, 2, group(nasty, [0, 1], 5, Operation(5, nasty, age=60)), where=nasty)
+    culprit = Evidence(1, 2, nasty, where=nasty, groups=(group(nasty, [0, 1], 4),))
+    summary = analyse([waiter, culprit], Absence()).diagnosis.summary
+    assert summary.isprintable() and len(summary) < 2000
+
+
+def test_evidence_is_bounded_and_comes_back_the_same():
+    small = said(0, 2, group("w", [0, 1], 5, 5), stack=("f (a.py:1)",))
+    assert Evidence.from_dict(json.loads(small.encode()) | {"later": 1}) == small
+    text = said(0, 2, *(group(str(n), [0, 1], 5, 5) for n in range(5000))).encode()
+    assert len(text) <= MAX_BYTES and not Evidence.from_dict(json.loads(text)).all_groups
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"rank": 9},
+        {"phase": 1},
+        {"stack": [1]},
+        {"groups": [[1]]},
+        {"groups": [["k", "l", "0-9999999", 1, [], None]]},
+    ],
+)
+def test_damaged_evidence_is_refused(damage):
+    with pytest.raises(ValueError, match="damaged evidence"):
+        Evidence.from_dict({"rank": 0, "size": 2} | damage)
+
+
+@given(st.sets(st.integers(0, 70), min_size=1))
+def test_members_are_packed_exactly(members):
+    assert ranks.unpack(ranks.pack(sorted(members))) == members
+
+
+def wrapped(inner, outer):
+    outer.__context__ = inner
+    return outer
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        (ValueError("bad"), "cause"),
+        (ConnectionResetError("Connection reset by peer"), "cause"),
+        (RuntimeError("DataLoader timed out after 5 seconds"), "cause"),
+        (RuntimeError("[gloo/transport/tcp/pair.cc:561] Connection closed by peer"), "symptom"),
+        (wrapped(RuntimeError("NCCL operation timed out"), SystemExit(1)), "timeout"),
+        (nt.PeerFailedError(1, "boom"), "symptom"),
+    ],
+)
+def test_an_error_that_only_reports_a_peers_absence_is_a_symptom(error, kind):
+    assert errors.classify(error)[0] == kind
