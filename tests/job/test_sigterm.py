@@ -255,3 +255,12 @@ def test_sighup_ends_a_blocked_rank_after_its_save(ranks):
     os.kill(job[0].pid, signal.SIGHUP)
     assert job.wait(ranks=[0]).codes[0] == 129 and "saved" in job[0].notes, job
     assert "rank 0 failed: it got SIGHUP" in job[1].err
+
+
+def test_a_sighup_handler_that_returns_is_never_overruled(raw_ranks):
+    def main():
+        signal.signal(signal.SIGHUP, lambda *_: None)
+        os.kill(os.getpid(), signal.SIGHUP)
+        time.sleep(2.5)
+
+    raw_ranks(main, size=1, runner=["--preempt-timeout=1"]).succeed()

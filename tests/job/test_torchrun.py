@@ -140,6 +140,10 @@ def test_an_error_that_was_survived_leaves_no_error_file(ranks):
         import contextlib
 
         with contextlib.suppress(ValueError), nt.guard():
+            raise ValueError("as in a helper process, which has no world")
+        assert not os.path.exists("error.json")
+        with contextlib.suppress(ValueError), nt.guard():
+            rank.init("gloo")
             raise ValueError("\x1b[31m" + "long\n" * 100000)
         with open("error.json") as file:
             rank.note(first=json.load(file))

@@ -86,6 +86,25 @@ def test_a_hang_ends_while_the_gil_is_held_but_a_healthy_job_may_hold_it(ranks, 
     assert job.codes == [1, None] and "Python's threads cannot run" in job[0].err, job
 
 
+def test_a_timeout_fails_the_job_even_if_the_late_rank_joins_and_all_destroy(ranks, nccl_backend):
+    def main(backend):
+        from datetime import timedelta
+
+        (world,) = rank.kept = rank.init(backend)
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1), world)
+        if rank.index == 0:
+            rank.stall()
+            rank.until(lambda: world._get_backend(torch.device("cuda")).get_error().value)
+        rank.meet()
+        if rank.index == 1:
+            dist.all_reduce(rank.tensor())
+        torch.cuda.synchronize()
+        dist.destroy_process_group()
+
+    job = ranks(main, runner=[], env=AS_UNDER_TORCHRUN, backend=nccl_backend).wait(ranks=[0])
+    assert job[0].code == 1 and "so the job has not succeeded" in job[0].err, job
+
+
 @pytest.mark.slow
 def test_the_duty_outlasts_uninstall(ranks):
     def main():

@@ -24,7 +24,10 @@ class Cause:
 
 # The signals that ask a job to end. Wherever the code speaks of SIGTERM, SIGHUP is treated alike.
 PREEMPTING = (signal.SIGTERM, signal.SIGHUP)
-SIGTERM = Cause(Reason.INTERRUPTED, "SIGTERM")
+
+
+def interruption(number: signal.Signals) -> Cause:
+    return Cause(Reason.INTERRUPTED, number.name)
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,8 @@ class StopSignal:
         for latch in (*self.failures, self.hurry.exiting):
             if latch.is_set:
                 return latch.value
-        return SIGTERM if self.hurry.is_out_of_time() else None
+        notice = self.hurry.notice.value
+        return interruption(notice.number) if notice and notice.cutoff.passed() else None
 
     def wait(self, deadline: Deadline, *latches: Latch[Any]) -> bool:
         """`deadline.wait(*latches)`, which also ends as soon as there is a cause to stop."""

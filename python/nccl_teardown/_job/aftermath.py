@@ -45,6 +45,7 @@ class Aftermath:
         self._context, self._clock, self._system = context, context.clock, context.system
         self._hooks, self._exit, self._options = hooks, exit_status, options
         self.writers = Writers()
+        self.is_launched = False  # Whether this process is the runner's own, and no child of it.
         self._saving, self._culprit = Sign(context, "saving"), Sign(context, "culprit")
         self._longest_save = 0.0
         self._failure: Failure | None = None
@@ -148,7 +149,7 @@ class Aftermath:
 
     def _speaks_for_process(self, failure: Failure) -> bool:
         """A child that is no rank has inherited the name of its parent's error file."""
-        return failure.rank is not None or not self._system.is_multiprocessing_child()
+        return failure.rank is not None or self.is_launched
 
     def _write(self) -> None:
         if (failure := self._failure) is not None and self._speaks_for_process(failure):

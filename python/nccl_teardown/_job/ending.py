@@ -37,6 +37,8 @@ def end(process: Process, request: Request) -> Ending:
         if guarded and request.error is not None:
             own = Cause(Reason.ERROR, describe(request.error), world.rank)
             process.aftermath.suspect(world, own)
+        elif guarded and request.mode != "abort" and (trouble := process.watchdog.trouble()):
+            world.discarded = trouble.detail  # Even if that work has finished since.
         ending = world.tear_down(request, process.hooks.still_running)
         if guarded and world.peers and (first := world.peers.aborted_over()):
             process.aftermath.suspect(world, first)

@@ -360,6 +360,8 @@ class Process:
             world.leave_to_torch(destroying=False)
             world.close()
         self._leave_groups_to_torch()
+        # torch's thread runs Python to save its records, and would crash the finalization.
+        self.clock.never().poll(lambda: not self.watchdog.is_dumping(peers_too=True))
         self.exit.enforce()
         self.context.leaks.wait_for_destructors(self.clock.after(timing.DESTRUCTOR_LIMIT))
         self.aftermath.before_exit()
@@ -377,8 +379,6 @@ class Process:
             return
         is_broken, limit = left
         if is_broken:
-            # torch's thread runs Python to save its records, and would crash the finalization.
-            self.clock.never().poll(lambda: not self.watchdog.is_dumping(peers_too=False))
             self.exit.note(ending=1)
             self.exit.bound(timing.FINALIZE_LIMIT)
             return

@@ -48,6 +48,7 @@ class Settings:
 def run(main: Callable[[], object], settings: Settings) -> None:
     """Runs `main` as the process's whole program. Raises what it raised, already printed."""
     _prepare(settings)
+    current().aftermath.is_launched = True
     job = Job(
         current(), settings.options, owns_process=True, show=_show, on_end=settings.write_report
     )

@@ -15,7 +15,7 @@ from .._base import timing
 from .._base.background_call import BackgroundCall
 from .._base.clock import Deadline, Latch
 from .._base.patching import Function
-from .._base.stop import PREEMPTING, SIGTERM, Notice
+from .._base.stop import PREEMPTING, Notice, interruption
 from .._errors import describe, exit_code
 from .._report import log
 from .._world.context import Context
@@ -176,7 +176,8 @@ class SigtermHandler:
     def _is_fatal(self, number: signal.Signals) -> bool:
         """Whether the process is to end even if the program's handler returns."""
         binding = any(job.options.preempt_is_binding for job in self._jobs)
-        return binding or not callable(self._chain.theirs[number])
+        # A handler of SIGHUP that returns may only have reloaded a configuration.
+        return (binding and number == signal.SIGTERM) or not callable(self._chain.theirs[number])
 
     def _tell_native_timer(self) -> None:
         jobs = self._jobs
@@ -212,7 +213,7 @@ class SigtermHandler:
                 raise
             self._asked = request
             if exit_code(request):
-                self._hurry.exiting.set(SIGTERM)
+                self._hurry.exiting.set(interruption(signal.Signals(signalnum)))
 
     # The watcher.
 

@@ -68,6 +68,7 @@ class Watchdog:
     def release(self, backends: list[Backend]) -> None:
         for backend in backends:
             if (entry := self._watched.get(id(backend))) is not None:
+                self._note_dump(entry[0])
                 entry[0].unwatch()
                 entry[1].set(None)
                 self._watched.pop(id(backend), None)
@@ -93,6 +94,15 @@ class Watchdog:
         known = self._breakage
         return None if known is None or known.freed.is_set else known
 
+    def trouble(self) -> Cause | None:
+        """The same, after a fresh look."""
+        found = self.breakage() or self._find(everywhere=True)
+        return None if found is None else found.cause
+
+    def _note_dump(self, quiet: QuietBackend) -> None:
+        if self._dump is None and quiet.will_dump_records():  # torch does so only once.
+            self._dump = quiet.rank, self._clock.wall()
+
     def is_dumping(self, *, peers_too: bool) -> bool:
         """Whether torch is still saving a flight recorder after an error. The peers write theirs a
         little later, where this rank cannot see it."""
@@ -115,7 +125,6 @@ class Watchdog:
         for quiet, freed in tuple(self._watched.values()):
             trouble = (everywhere or not quiet.is_watched_natively) and quiet.trouble()
             if trouble and not freed.is_set:
-                if self._dump is None and quiet.will_dump_records():  # torch does so only once.
-                    self._dump = quiet.rank, self._clock.wall()
+                self._note_dump(quiet)
                 return Breakage(Cause(Reason.NCCL_ERROR, trouble, group=quiet.name), freed)
         return None
