@@ -8,7 +8,7 @@ import time
 
 from nccl_teardown._base import ranks
 from nccl_teardown._diagnosis.analysis import Absence, analyse
-from nccl_teardown._diagnosis.evidence import Evidence, GroupState, Operation
+from nccl_teardown._diagnosis.evidence import Evidence, GroupState, Operation, read_lines
 
 _TENSOR, _GROUPS = 8, 24
 
@@ -34,13 +34,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=4096, help="a multiple of 8")
     size = parser.parse_args().ranks
-    lines = [evidence_of(rank, size, size // 3) for rank in range(size)]
+    lines = [evidence_of(rank, size, size // 3).encode() for rank in range(size)]
     began = time.perf_counter()
     parsed = [json.loads(line) for line in lines]
     bare = time.perf_counter() - began
     del parsed
     began = time.perf_counter()
-    found = analyse((Evidence.from_dict(json.loads(line)) for line in lines), Absence())
+    found = analyse(read_lines(lines), Absence())
     seconds = time.perf_counter() - began
     print(found.diagnosis)
     print(

@@ -1,4 +1,4 @@
-"""Whom the unchanged torchrun blames, on Gloo and on the real NCCL on the simulated device.
+"""Whom torchrun blames, on Gloo and on the real NCCL on the simulated device.
 
 Replay one run with `pytest tests/campaign/test_root_cause.py -m slow --first-seed SEED --blames 1`.
 """
@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from nccl_teardown._cli import launch
-from support.launcher import root_cause, run
+from support.launcher import TESTS, root_cause, run
 
 PROGRAM = """
 import os, sys, time, torch, torch.distributed as dist
@@ -67,14 +67,16 @@ def test_each_nodes_summary_names_the_culprit(tmp_path, seed):
     port, by_c10d = launch.free_port(), dice.random() < 0.4 and len(set(nodes)) == 1
 
     def agent(node):
-        options = [f"--nnodes={len(nodes)}", f"--nproc-per-node={nodes[node]}"]
+        options = [f"--nproc-per-node={nodes[node]}", f"--nnodes={len(nodes)}"]
         if by_c10d:
             options += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"]
             options += ["--local-addr=127.0.0.1", f"--rdzv-conf=is_host={int(node == 0)}"]
         else:
             options += ["--master-addr=127.0.0.1", f"--master-port={port}", f"--node-rank={node}"]
         options += [] if plan["guarded"] else ["-m", "nccl_teardown", "run"]
-        command = [sys.executable, "-m", "torch.distributed.run", *options, "train.py"]
+        # Most of the time goes into imports, so only every fifth run has them on each rank.
+        torchrun = [TESTS / "support" / "agent.py"] if seed % 5 else ["-m", "torch.distributed.run"]
+        command = [sys.executable, *torchrun, *options, "train.py"]
         variables = {"NCCL_HOSTID": f"node-{node}", "TMPDIR": str(tmp_path)}
         return run(*command, simulated=True, limit=200, env=variables, cwd=tmp_path).stderr
 

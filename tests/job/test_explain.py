@@ -37,7 +37,7 @@ def hang_in_a_loader():
     from datetime import timedelta
 
     def next_batch():
-        rank.idle()
+        time.sleep(300)
 
     rank.init("nccl")
     group = dist.new_group(group_desc="dp")
@@ -157,7 +157,9 @@ def test_an_error_behind_a_blocked_finally_is_printed_and_only_a_cycle_fails(ran
             if rank.index == 1:
                 raise ValueError("loss is" + " NaN")
             if peer == "slow":
-                rank.until(lambda: "NaN" in open("1.err").read())
+                from pathlib import Path
+
+                rank.until(lambda: "NaN" in Path("1.err").read_text())
                 time.sleep(4)
             reduce(other if peer == "deadlocked" else None)
         except ValueError:

@@ -150,7 +150,7 @@ def test_evidence_is_bounded_and_comes_back_the_same():
         {"phase": 1},
         {"stack": [1]},
         {"groups": [[1]]},
-        {"groups": [["k", "l", "0-9999999", 1, [], None]]},
+        {"groups": [["k", "l", "0-9999999", 1, [], None, False]]},
     ],
 )
 def test_damaged_evidence_is_refused(damage):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._base.ranks import named, pack
+from .._diagnosis.evidence import many_at_once
 from .._diagnosis.wording import ADVICE
 from .._errors import one_line
 from .._job.report_file import ATTEMPTS
@@ -62,7 +63,8 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("folder", metavar="REPORT_DIR", type=Path)
     options = parser.parse_args(arguments)
     try:
-        found = report_folder.read(options.folder)
+        with many_at_once():
+            found = report_folder.read(options.folder)
     except OSError as error:
         parser.error(f"cannot read the folder {str(options.folder)!r}: {error.strerror}")
     if (options.folder / ATTEMPTS).is_dir():

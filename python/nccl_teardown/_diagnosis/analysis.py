@@ -177,8 +177,11 @@ class _Analysis:
         return None
 
     def _is_finished(self, rank: int) -> bool:
-        one = self._all.get(rank)
-        return one is not None and one.phase == FINISHED and rank not in self._graph.blocked
+        """With its program, or with a group in which it is awaited."""
+        if rank not in self._all or rank in self._graph.blocked:
+            return False
+        states = (self._graph.states[wait.group.key].get(rank) for wait in self._awaited[rank])
+        return self._all[rank].phase == FINISHED or any(s and s.is_being_freed for s in states)
 
     def _story(self, waits: list[Wait]) -> list[str]:
         """These waits, and then those that they hold up in turn."""
@@ -215,6 +218,8 @@ class _Analysis:
             return Kind.SAVE, f"it was saving, {where}"
         if one.phase == FINISHED:
             return Kind.UNEVEN, "it had finished"
+        if self._is_finished(one.rank):
+            return Kind.SKIPPED, f"it was tearing that group down, {where}"
         return (Kind.HUNG, f"it was {where}") if one.phase == TRAINING else None
 
     def _present_roots(self, roots: list[int]) -> Diagnosis | None:

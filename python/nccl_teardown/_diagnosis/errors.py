@@ -93,7 +93,11 @@ def describe_stack(frames: Iterable[tuple[FrameType, int]]) -> tuple[tuple[str, 
     listed = [entry for entry in frames if package_of(entry[0]) not in ("nccl_teardown", "runpy")]
     own = [entry for entry in listed if package_of(entry[0]) not in _NOT_THE_PROGRAMS]
     stack = tuple(_shown(*entry) for entry in listed[-_LONGEST_STACK:])
-    return stack, _shown(*own[-1]) if own else ""
+    where = [_shown(*entry) for entry in own[-1:]]
+    local = [entry for entry in own if "-packages/" not in entry[0].f_code.co_filename]
+    if local and local[-1] is not own[-1]:  # A library's line alone would say little.
+        where.append(_shown(*local[-1]))
+    return stack, ", under ".join(where)
 
 
 def with_place(error: BaseException) -> str:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
@@ -45,6 +47,7 @@ class GroupState(NamedTuple):
     started: int = -1
     operations: tuple[Operation, ...] = ()
     traffic: tuple[tuple[int, int, int], ...] | None = None
+    is_being_freed: bool = False
 
     @property
     def ranks(self) -> frozenset[int]:
@@ -114,6 +117,29 @@ _TYPES = {
 }
 
 
+@contextlib.contextmanager
+def many_at_once() -> Iterator[None]:
+    """For reading a whole job's evidence, where the garbage collector would take most of the
+    time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def read_lines(lines: Iterable[bytes]) -> list[Evidence]:
+    """A rank whose line is damaged counts as silent."""
+    found = []
+    with many_at_once():
+        for line in lines:
+            with contextlib.suppress(ValueError, RecursionError):
+                found.append(Evidence.from_dict(json.loads(line[:MAX_BYTES])))
+    return found
+
+
 def _text(value: object) -> str:
     if type(value) is not str:
         raise TypeError("not text")
@@ -121,7 +147,7 @@ def _text(value: object) -> str:
 
 
 def _group(row: Any) -> GroupState:
-    key, label, members, started, operations, traffic, *_ = row
+    key, label, members, started, operations, traffic, is_being_freed, *_ = row
     ranks.unpack(_text(members))
     return GroupState(
         _text(key),
@@ -135,4 +161,5 @@ def _group(row: Any) -> GroupState:
             for n, name, sizes, peer, age, done, out, *_ in operations
         ),
         None if traffic is None else tuple((int(p), int(s), int(r)) for p, s, r in traffic),
+        bool(is_being_freed),
     )

@@ -165,7 +165,8 @@ class WaitGraph:
 
     def waits_for(self) -> dict[int, list[Wait]]:
         awaited = defaultdict(list)
-        for wait in dict.fromkeys(wait for waits in self.of.values() for wait in waits):
+        every = dict.fromkeys(wait for waits in self.of.values() for wait in waits)
+        for wait in sorted(every, key=lambda wait: (wait.is_queued, -wait.operation.age)):
             for rank in wait.absent:
                 awaited[rank].append(wait)
         return awaited

@@ -33,6 +33,7 @@ class Settings:
 def run(main: Callable[[], object], settings: Settings) -> None:
     """Runs `main` as the process's whole program. Raises what it raised, already printed."""
     _prepare(settings)
+    current().aftermath.is_launched = True
     job = _job(settings, _show, mark_start=True)
     job.open()
     lifetime = _lifetime(job, settings)

@@ -16,7 +16,7 @@ from .._base.background_call import BackgroundCall
 from .._base.clock import Clock, Latch
 from .._base.stop import Cause, Hurry
 from .._diagnosis.analysis import Absence, Finding, analyse
-from .._diagnosis.evidence import MAX_BYTES, Evidence
+from .._diagnosis.evidence import MAX_BYTES, Evidence, read_lines
 from .._report import Diagnosis, Reason
 from .membership import EXPECTED, Membership
 from .messages import Action
@@ -134,12 +134,8 @@ class Inquiry:
             member.post(Action.EXPLAIN, Cause(Reason.REQUESTED, question.name))
         expected = member.count(EXPECTED) if question.among is None else len(question.among)
         self._while_evidence_comes(member, timing.EVIDENCE_PATIENCE, lambda n: n >= expected)
-        found: dict[int, Evidence] = {}
-        for line in member.client.get(member.key(self._key("evidence"))).splitlines():
-            with contextlib.suppress(ValueError, RecursionError):
-                one = Evidence.from_dict(json.loads(line[:MAX_BYTES]))
-                if one.size == member.size:
-                    found[one.rank] = one
+        lines = member.client.get(member.key(self._key("evidence"))).splitlines()
+        found = {one.rank: one for one in read_lines(lines) if one.size == member.size}
         assert self.evidence.value is not None
         found[member.rank] = self.evidence.value
         finding = analyse(found.values(), self._absence(member, found, expected))

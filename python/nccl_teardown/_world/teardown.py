@@ -59,6 +59,7 @@ class GroupTeardown:
             Explainer(context, inquiries, request, targets),
         )
         self.has_error = request.error is not None
+        self.keys = [] if self.has_error else [target.key for target in targets]
         self._context, self._clock, self._torch = context, context.clock, context.torch
         self._request, self._targets, self._rank, self._device = request, targets, rank, device
         self._peers, self._running_hooks = peers, running_hooks

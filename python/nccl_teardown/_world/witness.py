@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import threading
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -30,6 +30,7 @@ class View:
     device: Callable[[], int | None]
     targets: Callable[[], Sequence[Target]]
     phase: Callable[[], str]
+    being_freed: Callable[[], Collection[str]]  # The keys of those groups.
     facts: Callable[[], dict[str, Any]]  # Fields of Evidence that the job layer knows.
 
 
@@ -141,6 +142,10 @@ class Witness:
             if torch.device_is_dead(device):
                 return dataclasses.replace(one, device="dead")
             groups, recorded = torch.group_states(targets, state == "idle", gloo_before)
+            doomed = self._view.being_freed()
+            groups = [
+                g._replace(is_being_freed=g.key.removesuffix("-gloo") in doomed) for g in groups
+            ]
             is_unexplained = state == "busy" and all(op.done for g in groups for op in g.operations)
             graphs = one.has_graphs or (
                 is_unexplained and torch.has_captured_graphs(timing.DRAIN_LOOK)

@@ -107,6 +107,7 @@ class World:
             self._trainers_device,
             self._targets,
             self._phase,
+            self._being_freed,
             owner.known_trouble,
         )
         witness = Witness(context, view, self.rank, self.size)
@@ -154,6 +155,9 @@ class World:
 
     def _trainers_device(self) -> int | None:
         return self.device() if self._device_at_end is None else self._device_at_end
+
+    def _being_freed(self) -> set[str]:
+        return {key for teardown in self._running for key in teardown.keys}
 
     def _phase(self) -> str:
         if any(t.whole_world and not t.has_error for t in self._running) or (
