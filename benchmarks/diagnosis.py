@@ -10,7 +10,7 @@ from nccl_teardown._base import ranks
 from nccl_teardown._diagnosis.analysis import Absence, analyse
 from nccl_teardown._diagnosis.evidence import Evidence, GroupState, Operation, read_lines
 
-_TENSOR, _GROUPS = 8, 24
+_TENSOR, _GROUPS, _RECENT_GROUPS = 8, 24, 4
 
 
 def evidence_of(rank: int, size: int, hung: int) -> str:
@@ -22,6 +22,7 @@ def evidence_of(rank: int, size: int, hung: int) -> str:
     for index in range(_GROUPS):
         members = layouts[index % len(layouts)]
         done = [Operation(n, "all_reduce", "[4096, 4096]", done=True) for n in (97, 98, 99)]
+        done *= index < _RECENT_GROUPS
         pending = [Operation(100, "all_reduce", "[4096, 4096]", age=600)] * (index == waits_in)
         state = (ranks.pack(members), 99 + len(pending), (*done, *pending), ())
         groups.append(GroupState(f"{index}-{members[0]:016}", f"group {index}", *state))

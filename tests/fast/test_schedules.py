@@ -14,7 +14,7 @@ from nccl_teardown._base.arguments import Budget
 from nccl_teardown._errors import PeerFailedError, TeardownError
 from nccl_teardown._world.agreement import Agreement
 from nccl_teardown._world.ballot import Ballot
-from nccl_teardown._world.world import World
+from nccl_teardown._world.teardowns import Teardowns
 from support.fast.cluster import Cluster, later
 
 TIMEOUT, PEER_TIMEOUT, PREEMPT, SAVE = 4, 12, 3, 0.3
@@ -138,7 +138,7 @@ def check_agreement(plan, ranks):
     frees = collections.defaultdict(dict)
     for rank in ranks:
         world = rank.world
-        reasons = {r.name: r.reason for r in world.report().results} if world else {}
+        reasons = {r.name: r.reason for r in world.teardowns.report().results} if world else {}
         for group in rank.torch.made:
             if reasons.get(group.name) == "store_lost":
                 assert store_may_seem_lost, f"rank {rank.index} blames a healthy store"
@@ -236,9 +236,9 @@ def wait_for_ever(agreement, objections, slack):
     ("owner", "name", "bug", "finding"),
     [
         (Ballot, "decide", follow_own_proposal, "the members disagree"),
-        (World, "_divide", claim_again, "freed twice"),
+        (Teardowns, "_divide", claim_again, "freed twice"),
         (
-            World,
+            Teardowns,
             "_wait_for",
             lambda w, t, _: w.clock.never().wait(t.finished) and t.report(),
             "a wait",

@@ -5,12 +5,13 @@ from __future__ import annotations
 import atexit
 import contextlib
 import dis
+import gc
 import multiprocessing
 import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -49,14 +50,32 @@ class Place(NamedTuple):
         return "" if self.frame is None else str(self.frame.f_globals.get("__name__"))
 
 
+@contextlib.contextmanager
+def without_gc() -> Iterator[None]:
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def _of_thread(ask: Callable[[], dict[int, Any]], thread: threading.Thread) -> Any:
+    """Before Python 3.12 a collection can start inside `ask`, which holds a lock of the
+    interpreter's, and a finalizer that releases the GIL can then deadlock the process."""
+    with without_gc() if sys.version_info < (3, 12) else contextlib.nullcontext():
+        return ask().get(thread.ident or 0)
+
+
 def place_of(thread: threading.Thread) -> Place:
-    frame = sys._current_frames().get(thread.ident or 0)
+    frame = _of_thread(sys._current_frames, thread)
     return Place() if frame is None else Place(frame, frame.f_lasti)
 
 
 def handled_by(thread: threading.Thread) -> BaseException | None:
     """The exception whose `except` or `finally` block that thread is in."""
-    handled: Any = sys._current_exceptions().get(thread.ident or 0)
+    handled = _of_thread(sys._current_exceptions, thread)
     error = handled[1] if isinstance(handled, tuple) else handled  # A tuple before Python 3.12.
     return error if isinstance(error, BaseException) else None
 

@@ -111,6 +111,7 @@ STILL_THREAD = 0.5  # Of that, the part before the device is asked, which can sp
 THREAD_LOOK = 0.1  # Between looks at where the training thread is.
 DESTRUCTOR_LIMIT = 8.0  # At the exit, for the destructors that outlasted DROP_LIMIT.
 FINALIZE_LIMIT = 8.0  # For the interpreter to exit while a free or a hook is stuck.
+REPORT_WRITE = 10.0  # For another thread's write of the report, perhaps to a network disk.
 FLUSH_LIMIT = 1.0  # Flushing before an immediate exit can block on a full pipe.
 STACK_DUMP_LEAD = 0.1  # The stacks are dumped this long before the exit timer fires.
 

@@ -9,8 +9,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
+from .._base.interpreter import without_gc
 from .._base.ranks import named, pack
-from .._diagnosis.evidence import many_at_once
 from .._diagnosis.wording import ADVICE
 from .._errors import one_line
 from .._job.report_file import ATTEMPTS
@@ -63,7 +63,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("folder", metavar="REPORT_DIR", type=Path)
     options = parser.parse_args(arguments)
     try:
-        with many_at_once():
+        with without_gc():
             found = report_folder.read(options.folder)
     except OSError as error:
         parser.error(f"cannot read the folder {str(options.folder)!r}: {error.strerror}")

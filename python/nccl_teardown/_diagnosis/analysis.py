@@ -12,12 +12,22 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from .._base import timing
+from .._base.interpreter import without_gc
 from .._base.ranks import named
 from .._errors import one_line
 from .._report import Diagnosis
 from .._report import DiagnosisKind as Kind
 from . import wording
-from .evidence import CAUSE, ENDING, FINISHED, SAVING, SIGNAL, TIMEOUT, TRAINING, Evidence
+from .evidence import (
+    CAUSE,
+    ENDING,
+    FINISHED,
+    SAVING,
+    SIGNAL,
+    TIMEOUT,
+    TRAINING,
+    Evidence,
+)
 from .waits import Wait, WaitGraph
 
 _DEVICE_ERROR = re.compile(r"CUDA error|HIP error|device-side assert|uncorrectable ECC")
@@ -58,7 +68,8 @@ def of_error(rank: int, origin: str, error: str) -> Diagnosis:
 
 def analyse(evidence: Iterable[Evidence], absence: Absence) -> Finding:
     """`evidence` is from one world, and not empty."""
-    return _Analysis({one.rank: one for one in evidence}, absence).finding()
+    with without_gc():
+        return _Analysis({one.rank: one for one in evidence}, absence).finding()
 
 
 class _Analysis:

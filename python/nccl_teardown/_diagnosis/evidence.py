@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from .._base import ranks
+from .._base.interpreter import without_gc
 
 MAX_BYTES = 32768
 
@@ -117,23 +117,10 @@ _TYPES = {
 }
 
 
-@contextlib.contextmanager
-def many_at_once() -> Iterator[None]:
-    """For reading a whole job's evidence, where the garbage collector would take most of the
-    time."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 def read_lines(lines: Iterable[bytes]) -> list[Evidence]:
     """A rank whose line is damaged counts as silent."""
     found = []
-    with many_at_once():
+    with without_gc():  # It would take most of the time.
         for line in lines:
             with contextlib.suppress(ValueError, RecursionError):
                 found.append(Evidence.from_dict(json.loads(line[:MAX_BYTES])))

@@ -14,7 +14,7 @@ from .._diagnosis.errors import is_own_loss
 from .._errors import describe
 from .._report import Diagnosis, DiagnosisKind, HookResult, Reason, Report, log, lost_saves
 from .._world.request import Hooks, Request
-from .._world.world import Ending
+from .._world.teardowns import Ending
 from .process import Process, current
 
 
@@ -49,7 +49,7 @@ def end(process: Process, request: Request) -> Ending:
             process.hooks.put_off(success=well and ending.report.clean)
         if process.job is None:
             process.let_go_of_past_world(wait=False)
-        elif not (world.is_needed_after_teardown() or world.is_being_torn_down()):
+        elif not (world.is_needed_after_teardown() or world.teardowns.are_running()):
             world.close(wait=False)
 
     report = dataclasses.replace(ending.report, hooks=hooks, seconds=process.clock.now() - began)

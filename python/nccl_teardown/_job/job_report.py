@@ -24,7 +24,7 @@ class JobReport:
         self._past_notes: list[str] = []
         self._leaks_before = process.context.leaks.count()
         world = process.world()
-        self._before = Report() if world is None else world.report()
+        self._before = Report() if world is None else world.teardowns.report()
 
     def note_world(self, world: World) -> bool:
         """Returns whether it is a new one."""
@@ -48,7 +48,7 @@ class JobReport:
 
     def _of_world(self) -> Report:
         """Without the subgroups that were torn down before the job began."""
-        report = Report() if self._world is None else self._world.report()
+        report = Report() if self._world is None else self._world.teardowns.report()
         old = set(map(id, self._before.results))
         results = [result for result in report.results if id(result) not in old]
         return Report(results, [], report.seconds, report.phases, report.notes)
@@ -68,6 +68,8 @@ class JobReport:
         report.earlier_leaks = min(self._leaks_before, process.context.leaks.count())
         if self._world is not None:
             of_end = self._world.inquiries.diagnosis(timing.FOREVER)
-            report.diagnosis = of_end or (None if report.clean else self._world.report().diagnosis)
+            report.diagnosis = of_end or (
+                None if report.clean else self._world.teardowns.report().diagnosis
+            )
         report.doomed = process.context.leaks.doomed
         process.exit.note_report(report)

@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from .._base import timing
 from .._base.background_call import BackgroundCall
 from .._base.clock import Latch
 from .._base.patching import Patches, PatchSets
@@ -23,6 +22,7 @@ from .._world.handover import Handover
 from .._world.world import World
 from .aftermath import Aftermath
 from .exit_status import ExitStatus
+from .exit_steps import ExitSteps
 from .hook_queue import HookQueue, Occasion
 from .hooks import Hook, Work
 from .options import Options
@@ -77,7 +77,7 @@ class Process:
         self._last_world: World | None = None
         self._inherited: Group | None = None
         self._watches_exit, self._watches_main_thread = Latch[None](), Latch[None]()
-        self._main_thread_code: int | None = None
+        self._exit_steps = ExitSteps(self, lambda: self._last_world)
         self._is_current, self.is_forked = True, False
 
     def is_current(self) -> bool:
@@ -258,7 +258,10 @@ class Process:
     def close_job(self, job: OpenJob) -> None:
         with self._lock:
             self.let_go_of_past_world(wait=True)
-            if self._last_world is not None and self._last_world.has_freed_groups_registered():
+            if (
+                self._last_world is not None
+                and self._last_world.teardowns.has_freed_groups_registered()
+            ):
                 # The patches must stay, or torch's own destroy would free these again.
                 self._installed = self._installed or job.options
             self._jobs = tuple(other for other in self._jobs if other is not job)
@@ -289,7 +292,7 @@ class Process:
 
     def uninstall(self) -> None:
         if (world := self._last_world) is not None:
-            world.unregister_freed_groups()
+            world.teardowns.unregister_freed_groups()
         with self._lock:
             self._patches.undo(n for n in self._patches.names() if n.startswith(_INTEGRATION))
             self._installed = None
@@ -312,7 +315,7 @@ class Process:
     def add_hook(self, work: Work) -> Hook:
         self.watch_exit()
         if self._watches_main_thread.set(None):
-            self.context.system.when_main_thread_ends(self._main_thread_ended)
+            self.context.system.when_main_thread_ends(self._exit_steps.main_thread_ended)
         return self.hooks.add(work)
 
     def add_open_save(self, work: Work, outcome: Latch[bool]) -> Callable[[], None]:
@@ -348,76 +351,12 @@ class Process:
         for job in self._jobs:
             job.note_hook(result)
 
-    # The exit. CONTRIBUTING.md gives the order of these steps.
-
     def watch_exit(self) -> None:
         """Call before starting anything that might still be stuck at exit."""
         if self._watches_exit.set(None):
-            self.context.system.at_exit(self._run_last_hooks, self._after_atexit)
-
-    def _main_thread_ended(self, code: int | None) -> None:
-        system, self._main_thread_code = self.context.system, code
-        if code:
-            self.exit.note(program=code)
-        self._fail_if_uncaught()
-        is_child = system.is_multiprocessing_child()
-        # Executors stop taking work after this, so saves cannot wait for the other threads.
-        self._run_last_hooks(saves_only=not is_child and system.other_threads_are_working())
-        if is_child and not (code or self._jobs) and self.exit.code_in_place_of_0():
-            self.exit.note(program=0)
-            self.exit.exit_now()
-        if self.hooks.still_running(saves_only=True) and system.other_threads_are_working():
-            self.exit.bound(timing.FINALIZE_LIMIT)  # Python is about to wait for that save.
-
-    def _run_last_hooks(self, *, saves_only: bool = False) -> None:
-        if self.hooks.not_run():
-            code, saves_only = self._main_thread_code, saves_only or bool(self._jobs)
-            self.run_hooks(success=not code, saves_only=saves_only, unsure=code is None)
-
-    def _fail_if_uncaught(self) -> bool:
-        """With install() alone, nothing else sees the exception that ends the program."""
-        error = self.context.system.uncaught() if self._installed and not self._jobs else None
-        if error is not None:
-            self.fail(error)
-        return error is not None
-
-    def _after_atexit(self) -> None:
-        """The timer starts only now, so that a slow upload in an atexit handler is not cut off."""
-        failed = self._fail_if_uncaught()
-        self._run_last_hooks()
-        world = self._last_world
-        if failed:
-            self.aftermath.wait_for_saves(world, exiting=True)
-        if world is not None:
-            world.unregister_freed_groups()
-            world.leave_to_torch(destroying=False)
-            world.close()
-        self._leave_groups_to_torch()
-        # torch's thread runs Python to save its records, and would crash the finalization.
-        self.clock.never().poll(lambda: not self.watchdog.is_dumping(peers_too=True))
-        self.exit.enforce()
-        self.context.leaks.wait_for_destructors(self.clock.after(timing.DESTRUCTOR_LIMIT))
-        self.aftermath.before_exit()
-        if (
-            self.context.leaks.any_stuck()
-            or self.hooks.still_running()
-            or self.context.system.has_stuck_communicators()
-            or (world is not None and world.is_being_torn_down())
-        ):
-            self.exit.bound(timing.FINALIZE_LIMIT)
-
-    def _leave_groups_to_torch(self) -> None:
-        """Their destructors wait for their work, and a quiet watchdog would let them for ever."""
-        if (left := self.watchdog.release_all()) is None:
-            return
-        is_broken, limit = left
-        if is_broken:
-            self.exit.note(ending=1)
-            self.exit.bound(timing.FINALIZE_LIMIT)
-            return
-        idle = BackgroundCall(self.clock, "drain", self.torch.synchronize)
-        if not self.clock.after(timing.DRAIN_LOOK).wait(idle.ended):
-            self.exit.bound(limit + timing.FINALIZE_LIMIT)
+            self.context.system.at_exit(
+                self._exit_steps.run_last_hooks, self._exit_steps.after_atexit
+            )
 
 
 _process = Process(Context())

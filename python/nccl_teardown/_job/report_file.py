@@ -8,10 +8,12 @@ import json
 import logging
 import os
 import socket
+import threading
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+from .._base import timing
 from .._errors import describe, traceback_of, underlying
 from .._report import Report, log
 from .._world.world import World
@@ -47,6 +49,7 @@ class ReportFile:
         }
         self._world: World | None = None
         self._final: dict[str, Any] = {}
+        self._lock = threading.RLock()
 
     def mark_start(self) -> None:
         """Before the script is imported, if the launcher has said which rank this is."""
@@ -57,6 +60,8 @@ class ReportFile:
 
     def note_world(self, world: World) -> None:
         """Also whenever that world has new evidence, which a rank that is killed later leaves."""
+        if self._final:
+            return
         self._world, self._about["world_size"] = world, world.size
         self._claim(world.rank)
         self._write(world.rank)
@@ -109,8 +114,14 @@ class ReportFile:
                 self._path(rank).rename(place / self._path(rank).name)
 
     def _write(self, rank: int) -> None:
-        if self._folder is None:
-            return
+        """One at a time, or an earlier state could replace the last."""
+        if self._folder is not None and self._lock.acquire(timeout=timing.REPORT_WRITE):
+            try:
+                self._write_now(rank)
+            finally:
+                self._lock.release()
+
+    def _write_now(self, rank: int) -> None:
         data = self._final or Report(rank=rank).to_dict() | _UNFINISHED
         data = {"error": None, "traceback": None, "exit_code": None} | data | self._about
         data |= {"rank": rank, "time": _now()}
@@ -119,13 +130,10 @@ class ReportFile:
                 data |= {"diagnosis": diagnosis.to_dict(), "shared": world.inquiries.is_shared()}
             if (evidence := world.inquiries.witness.evidence) is not None:
                 data["evidence"] = json.loads(evidence.encode())
-        partial = self._path(rank).with_suffix(f".{os.urandom(4).hex()}.part")
+        partial = self._path(rank).with_suffix(f".{os.getpid()}.part")
         try:
             lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in data.items())
             partial.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-            if self._final and not data["ended"]:  # The final write has overtaken this one.
-                partial.unlink()
-            else:
-                partial.replace(self._path(rank))
+            partial.replace(self._path(rank))
         except OSError as problem:
             log(logging.ERROR, rank, f"cannot write the report: {problem}")

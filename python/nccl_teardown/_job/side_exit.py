@@ -109,7 +109,7 @@ def respond_to_breakage(process: Process, breakage: Breakage) -> None:
     earliest = clock.after(0 if process.jobs else timing.RECOVERY)
 
     def is_ending() -> bool:
-        return process.hooks.is_running() or bool(world and world.is_ending())
+        return process.hooks.is_running() or bool(world and world.teardowns.are_ending_world())
 
     def in_charge() -> bool:
         job = process.job

@@ -69,6 +69,6 @@ class StallWatch:
         if place.module.startswith("torch.distributed"):
             self._clock.after(timing.STILL_THREAD).wait(*self._over)
             return self._system.place_of(thread) == place
-        if self._world.is_being_torn_down() or not self._world.uses_nccl():
+        if self._world.teardowns.are_running() or not self._world.uses_nccl():
             return False
         return Blockage(self._context).holds(thread, self._world.closed)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import re
 import time
 from collections import Counter, defaultdict
@@ -16,6 +17,7 @@ from .target import Kind, Target
 
 _PEER = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
 _RECENT, _PENDING, _PEERS = 3, 8, 16  # How many of each are kept for a group.
+_RECENT_GROUPS = 4  # Finished operations are kept only for the groups that were used last.
 
 
 def _key(target: Target, kind: Kind) -> str:
@@ -83,7 +85,9 @@ def group_states(
             has_work, recorded = has_work or started > 0, recorded or bool(entries)
             whole = by_backend[kind.is_nccl][1]
             states.append(_state(target, kind, started, entries, whole=whole, idle=idle))
-    states.sort(key=lambda state: all(op.done for op in state.operations))
+    states.sort(key=lambda s: min((op.age * op.done for op in s.operations), default=math.inf))
+    for index, state in enumerate(states[_RECENT_GROUPS:], _RECENT_GROUPS):
+        states[index] = state._replace(operations=tuple(o for o in state.operations if not o.done))
     return states, recorded or not has_work
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import re
 from collections.abc import Callable, Collection
 from typing import Any
 
 from .._base import timing
+from .._base.background_call import BackgroundCall
 from .._base.stop import Cause
 from .._diagnosis.analysis import of_error
 from .._report import Diagnosis, log
@@ -71,10 +73,12 @@ class Inquiries:
             return False
         diagnosis = of_error(cause.rank, cause.origin, cause.operation or cause.detail)
         if self._of_error.setdefault(None, diagnosis) is diagnosis:
-            self.witness.take(self._clock.after(0), brief=True)
+            # No error in taking evidence may keep the caller from its abort.
+            with contextlib.suppress(Exception):
+                self.witness.take(self._clock.after(0), brief=True)
             if cause.rank == self._rank and self._peers is not None:
                 self._log(diagnosis)
-            self._changed(None)
+            BackgroundCall(self._clock, "inquiry", lambda: self._changed(None))  # It writes files.
         return True
 
     def about_failure(self, cause: Cause, *, alone: bool) -> Inquiry | None:

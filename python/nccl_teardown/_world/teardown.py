@@ -13,11 +13,9 @@ from .. import _core
 from .._base import arguments, timing
 from .._base.background_call import BackgroundCall
 from .._base.clock import Deadline, Latch
-from .._base.library import proxy_waker
 from .._base.stop import Cause, StopSignal
 from .._errors import describe, traceback_of
 from .._report import Outcome, Reason, Report, Result, log, log_escalations
-from .._torch import graphs
 from .._torch.target import Kind, Target
 from . import stuck_threads
 from .agreement import Agreement
@@ -27,6 +25,8 @@ from .drain import Drain
 from .explainer import Explainer
 from .free import BackendFrees
 from .inquiries import Inquiries
+from .losses import Losses
+from .obstacles import Obstacles
 from .peers import Peers
 from .request import Request
 
@@ -62,21 +62,18 @@ class GroupTeardown:
         self.keys = [] if self.has_error else [target.key for target in targets]
         self._context, self._clock, self._torch = context, context.clock, context.torch
         self._request, self._targets, self._rank, self._device = request, targets, rank, device
-        self._peers, self._running_hooks = peers, running_hooks
+        self._peers = peers
         self.whole_world, self.stays_registered = request.whole_world, request.stay_registered
         # By the id of each group, so that this holds no reference once the groups are dropped.
         self.modes = {id(target.group): (target.name, target.mode) for target in targets}
         self.stop = stop.child()
         self.deadline = Latch[Deadline]()  # Not known while late peers are awaited.
         self.finished = Latch[None]()
-        # The failure of a peer over which work in flight was aborted.
-        self.aborted_for_peer: Cause | None = None
-        # What was lost to an abort that the program did not ask for, and is not told of.
-        self.discarded = ""
-        self._in_flight: dict[str, str] | None = None
         self._logged = Latch[Report]()
         self.began = self._clock.now()
         self._report = Report(rank=rank)
+        self.losses = Losses(request, rank, self.stop, running_hooks, self._report.notes)
+        self._obstacles = Obstacles(context, request, device, peers, self._report.notes)
         self._step = "start"
         self._postponed: list[Callable[[], None]] = []
 
@@ -136,14 +133,14 @@ class GroupTeardown:
                 if peers and agreement:
                     leave = peers.leave_world if self.whole_world else peers.leave_subgroups
                     left = leave(agreement, self._end)
-                self._hurry(frees, library)
+                self._obstacles.wait_for(frees, library, self._end)
             except Exception as error:  # The frees have begun, so their results must still be told.
                 self._report.notes.append(f"the teardown itself failed: {describe(error)}")
                 frees.wait(self._end)
             frees.record_leaks()
             results = [frees.result(target, self.began) for target in self._targets]
             results = stuck_threads.account_for(self._context, self._targets, results, self._end)
-            self._note_losses(results, dead=frees.device_is_dead())
+            self.losses.count(self._targets, results, dead=frees.device_is_dead())
             self._report.results = results
             self._report.diagnosis = self._explainer.after_frees(results, self._end)
         with self._phase("clear"):
@@ -214,7 +211,7 @@ class GroupTeardown:
             self._grace_end.within(request.reprieve).wait(drain.ended)
         if request.graphs:
             with self._phase("graphs"):
-                self._reset_graphs(request.graphs, self._end.within(timing.GRAPH_RESET))
+                self._obstacles.reset_graphs(request.graphs, self._end.within(timing.GRAPH_RESET))
 
         decision = Decision(self._rank, objections)
         if wanted:
@@ -224,7 +221,7 @@ class GroupTeardown:
             if undrained and until.passed():
                 self._explainer.note_out_of_time()
             decision = self._agree(agreement, objections, undrained)
-        return decision, self._weigh_work_in_flight(decision, drain)
+        return decision, self.losses.weigh(self._targets, decision, drain, self._end)
 
     def _wait_for_late_ranks(self, agreement: Agreement, drain: Drain, limit: float) -> bool:
         """False if it gave up on ranks that are not guarded."""
@@ -300,42 +297,6 @@ class GroupTeardown:
             self._announce(agreement, objections, is_failure=True)
         return Decision(self._rank, objections)
 
-    def _weigh_work_in_flight(self, decision: Decision, drain: Drain) -> str:
-        aborted = [t for t in self._targets if t.uses_nccl and decision.cause_for(t, Kind.NCCL)]
-        if all(target.mode == "abort" for target in aborted):  # The program knows what it discards.
-            return ""
-        hooks = self._running_hooks()
-        in_flight = drain.work_in_flight(self._end, ask_device=bool(hooks))
-        if in_flight is None:
-            return ""
-        if hooks:
-            return f"not aborted, because {hooks[0]} is still running and would go on with garbage"
-        self._in_flight = in_flight
-        self._report.notes.append("work was in flight, so its output must not be used")
-        failure = self.stop.cause
-        by_peer = failure and failure.reason is Reason.ERROR and failure.rank != self._rank
-        self.aborted_for_peer = decision.peer_failure() or (failure if by_peer else None)
-        return ""
-
-    def _note_losses(self, results: list[Result], *, dead: bool) -> None:
-        """An error at hand asks for an abort. So does the explicit call for a subgroup, after which
-        the program reads the report and goes on."""
-        request, in_flight = self._request, self._in_flight
-        is_patched_call = request.keep_gloo_open and request.peer_timeout is not None
-        if request.error is not None or not (self.whole_world or is_patched_call):
-            return
-        for target, result in zip(self._targets, results, strict=True):
-            if target.mode == "abort" or result.clean or not target.uses_nccl:
-                continue
-            was_aborted = result.outcome is Outcome.ABORTED
-            if dead:
-                self.discarded = "the device has an error"
-            elif in_flight and target.name in in_flight and was_aborted:
-                operation = in_flight[target.name].rpartition(":")[2]
-                self.discarded = f"{operation} on group {target.name!r} never finished"
-            elif in_flight is not None and (self.whole_world or (was_aborted and not in_flight)):
-                self.discarded = self.discarded or "work on the device never finished"
-
     # Acting.
 
     def _start_frees(
@@ -381,43 +342,6 @@ class GroupTeardown:
         )
         self._end.within(timing.DRAIN_LOOK).wait(look.ended)
         return (look.value or set()) | (self._peers.closed_gloo() if self._peers else set())
-
-    def _hurry(self, frees: BackendFrees, library: _core.Library | None) -> None:
-        """Waits for the frees, and removes what it can of what holds them up."""
-        wake = proxy_waker(library) if library and self._request.wake_proxies else None
-
-        def is_over(deadline: Deadline) -> bool:
-            if wake is not None:
-                wake()
-            # NCCL's destroy can wait for a member that frees the group only with the world.
-            awaited = (
-                self._request.alone and self._peers and self._peers.monitor.someone_is_waiting()
-            )
-            return frees.wait(deadline) or bool(awaited and past_polls.passed())
-
-        def wait(deadline: Deadline) -> bool:
-            if wake is None and not self._request.alone:
-                return frees.wait(deadline)
-            return deadline.wait_in_slices(lambda length: is_over(deadline.within(length)))
-
-        past_polls = self._clock.after(timing.GRAPH_PATIENCE)
-        patience = self._end.within(timing.GRAPH_SHARE * self._end.remaining())
-        if not wait(min(patience, past_polls) if self._request.at_exit else patience):
-            stuck = self.whole_world and frees.nccl_is_stuck()
-            if stuck and (live := self._torch.live_graphs(self._end.remaining())):
-                note = f"reset {len(live)} live CUDA graph(s); pass graphs= to save the wait"
-                self._report.notes.append(note)
-                self._reset_graphs(live, self._end)
-            wait(self._end)
-
-    def _reset_graphs(self, doomed: list[object], deadline: Deadline) -> None:
-        def reset() -> None:
-            self._torch.bind(self._device)
-            graphs.reset(doomed)
-
-        call = BackgroundCall(self._clock, "reset-graphs", reset)
-        if deadline.wait(call.ended) and call.error:
-            self._report.notes.append(f"could not reset a CUDA graph: {describe(call.error)}")
 
     def _leave_store(self, peers: Peers, left: Latch[float], results: list[Result]) -> None:
         limit = peers.sign_off_limit() if self.whole_world else timing.STORE_PATIENCE

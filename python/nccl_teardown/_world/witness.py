@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import threading
 import traceback
@@ -47,7 +48,8 @@ class Witness:
     def note_error(self, error: BaseException, signal: str = "") -> None:
         """Keeps what the first error says, and not the error, which holds the program's tensors."""
         if not self._error:
-            self._error = self._of_error(error, signal)
+            with contextlib.suppress(Exception):  # The failure goes on without a diagnosis.
+                self._error = self._of_error(error, signal)
 
     def cause(self, text: str, traceback: str) -> Cause:
         """This rank's failure, with its origin if the error that was noted is no symptom."""

@@ -6,16 +6,15 @@ import re
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from .._base import arguments, interpreter, timing
+from .._base import interpreter, timing
 from .._base.background_call import BackgroundCall
-from .._base.clock import Deadline, Latch
+from .._base.clock import Latch
 from .._base.stop import Cause, StopSignal
 from .._diagnosis.evidence import ENDING, FINISHED, SAVING, TRAINING
-from .._errors import PeerFailedError, TeardownError, describe, underlying
-from .._report import DiagnosisKind, Outcome, Reason, Report, Result, log_escalations
+from .._errors import PeerFailedError, TeardownError, underlying
+from .._report import DiagnosisKind, Reason
 from .._torch.registries import Group
 from .._torch.target import Target
 from .context import Context
@@ -27,11 +26,10 @@ from .messages import Action
 from .monitor import as_error
 from .peers import Peers
 from .request import Request
-from .teardown import GroupTeardown
+from .teardowns import Ending, Teardowns
 from .witness import View, Witness
 
 _POINT_TO_POINT = re.compile("send|recv|coalesced")
-_ESCALATED = Cause(Reason.INTERRUPTED, "another call asked for an abort")
 
 
 class Owner(Protocol):
@@ -43,28 +41,10 @@ class Owner(Protocol):
     def known_trouble(self) -> dict[str, Any]: ...
 
 
-@dataclass(frozen=True)
-class Ending:
-    """What one call came to. `aborted_for_peer` is the peer's failure, if work was lost to it."""
-
-    report: Report = field(default_factory=Report)
-    aborted_for_peer: Cause | None = None
-    discarded: str = ""  # What was lost to an abort that the program had not asked for.
-
-
-@dataclass(frozen=True)
-class _Claim:
-    """The teardowns that cover one request, and the names of the groups that it asked for."""
-
-    teardowns: list[GroupTeardown]
-    names: list[str]
-
-
 class World:
     """The Process owns it. Any thread may call, and so may a signal handler.
 
-    It does not keep torch's group alive, and making one starts nothing. Its lock is taken only by
-    the threads of its teardowns, where no signal handler can run or raise.
+    It does not keep torch's group alive, and making one starts nothing.
     """
 
     def __init__(self, context: Context, handover: Handover, group: Group, owner: Owner) -> None:
@@ -94,11 +74,7 @@ class World:
             )
         self.departure = self.peers.monitor.departure if self.peers else Latch[Cause]()
         self._group = weakref.ref(group, self._group_died)
-        self._lock = threading.Lock()
-        self._running: list[GroupTeardown] = []
-        self._ended = False  # Whether one of our teardowns has taken the whole world.
         self._guarded = False
-        self._past = Report(rank=self.rank)
         # The thread that trains, and its device, which no other thread can ask CUDA for.
         self._trainer: tuple[threading.Thread, int | None] | None = None
         self._device_at_end: int | None = None
@@ -107,11 +83,14 @@ class World:
             self._trainers_device,
             self._targets,
             self._phase,
-            self._being_freed,
+            lambda: self.teardowns.keys_being_freed(),
             owner.known_trouble,
         )
         witness = Witness(context, view, self.rank, self.size)
         self.inquiries = Inquiries(context, witness, self.peers, self.rank, self._explained)
+        self.teardowns: Teardowns = Teardowns(
+            context, self.rank, self.peers, self.usable, self.inquiries, self._groups
+        )
         if self.peers is not None:
             self.peers.monitor.asked = self.inquiries.asked
 
@@ -133,10 +112,17 @@ class World:
         return any(target.uses_nccl for target in self._targets())
 
     def _place_if_training(self) -> interpreter.Place | None:
-        return None if self._running else self._context.system.place_of(self.training_thread())
+        return (
+            None
+            if self.teardowns.are_running()
+            else self._context.system.place_of(self.training_thread())
+        )
+
+    def _groups(self) -> list[Group]:
+        return self._torch.groups() if self.is_of(self._torch.world()) else []
 
     def _targets(self) -> list[Target]:
-        groups = self._torch.groups() if self.is_of(self._torch.world()) else []
+        groups = self._groups()
         try:
             return [self._torch.target_of(group, "auto") for group in groups]
         except KeyError:  # Another thread is destroying them.
@@ -156,169 +142,31 @@ class World:
     def _trainers_device(self) -> int | None:
         return self.device() if self._device_at_end is None else self._device_at_end
 
-    def _being_freed(self) -> set[str]:
-        return {key for teardown in self._running for key in teardown.keys}
-
     def _phase(self) -> str:
-        if any(t.whole_world and not t.has_error for t in self._running) or (
-            self._ended and not self._running
-        ):
+        if self.teardowns.have_finished_job():
             return FINISHED
-        return ENDING if self._running else SAVING if self._owner.is_saving() else TRAINING
-
-    # Teardowns.
+        if self.teardowns.are_running():
+            return ENDING
+        return SAVING if self._owner.is_saving() else TRAINING
 
     def tear_down(self, request: Request, running_hooks: Callable[[], list[str]] = list) -> Ending:
-        """Returns within `timing.worst_destroy`.
-
-        The calling thread changes nothing: it starts a thread, which claims the groups under the
-        lock. So wherever a signal interrupts this, each group has one teardown or none.
-        """
-        began, leaks = self.clock.now(), self._context.leaks.count()
-        limit = self.clock.after(
-            timing.worst_destroy(request.budget.timeout, request.peer_timeout or 0)
-        )
-        if request.whole_world:
-            self.unregister_freed_groups()
-        claim, device = Latch[_Claim](), self.device()
-        self._device_at_end = device
+        """Returns within `timing.worst_destroy`, and DEVICE_LOOK more if the driver is stuck."""
+        self._device_at_end = device = self.device()
         if request.whole_world and request.error is not None:
             self.note_error(request.error)
-        call = BackgroundCall(
-            self.clock,
-            "teardown",
-            lambda: self._claim_and_run(request, device, running_hooks, claim),
-        )
-        limit.wait(claim, call.ended)
-        if claim.value is None:
-            return Ending(self._untouched(request, call.error, self.clock.now() - began))
-        report, failure, discarded = Report(rank=self.rank), None, ""
-        for teardown in claim.value.teardowns:
-            part = self._wait_for(teardown, limit)
-            report.results += [r for r in part.results if r.name in claim.value.names]
-            report.notes += part.notes
-            report.diagnosis = report.diagnosis or part.diagnosis
-            report.phases, failure = part.phases, failure or teardown.aborted_for_peer
-            discarded = discarded or teardown.discarded
-        order = {name: index for index, name in enumerate(claim.value.names)}
-        report.results.sort(key=lambda result: order[result.name])
-        # This teardown may have released some of the earlier leaks.
-        report.earlier_leaks = min(leaks, self._context.leaks.count())
-        report.seconds = self.clock.now() - began
-        report.doomed = self._context.leaks.doomed
-        self.discarded = self.discarded or discarded
-        return Ending(report, failure, discarded)
-
-    def has_freed_groups_registered(self) -> bool:
-        return any(teardown.stays_registered for teardown in self._running)
-
-    def unregister_freed_groups(self) -> None:
-        """Ends the teardowns that were asked to leave their groups in torch's registries."""
-        for teardown in self._running:
-            if (clear := teardown.take_postponed_clearing()) is not None:
-                call = BackgroundCall(self.clock, "unregister", clear)
-                self.clock.after(timing.DROP_LIMIT + timing.BACKSTOP).wait(call.ended)
-
-    def _wait_for(self, teardown: GroupTeardown, limit: Deadline) -> Report:
-        limit.wait(teardown.finished, teardown.deadline)
-        if teardown.deadline.value is not None:
-            limit = min(limit, teardown.deadline.value.shifted(timing.BACKSTOP))
-        limit.wait(teardown.finished)
-        return teardown.logged_report()
-
-    def _untouched(self, request: Request, error: BaseException | None, seconds: float) -> Report:
-        state = (Outcome.ABANDONED, Reason.DEADLINE, seconds, "its teardown has yet to begin")
-        if error is not None:
-            detail = f"its teardown could not begin, so it is as it was: {describe(error)}"
-            state = (Outcome.FAILED, Reason.CALL_FAILED, seconds, detail)
-        groups = self._asked_for(request)
-        results = [Result(self._torch.name_of(g), request.mode_of(g), *state) for g in groups]
-        report = Report(results, seconds=seconds, rank=self.rank)
-        log_escalations(report)
-        return report
-
-    def _asked_for(self, request: Request) -> list[Group]:
-        live = self._torch.groups() if self.is_of(self._torch.world()) else []
-        return live if request.groups is None else [g for g in request.groups if g in live]
-
-    def _claim_and_run(
-        self,
-        request: Request,
-        device: int | None,
-        running_hooks: Callable[[], list[str]],
-        claim: Latch[_Claim],
-    ) -> None:
-        with self._lock:
-            others, names, targets = self._divide(request)
-            teardown = None
-            if targets:
-                teardown = GroupTeardown(
-                    self._context,
-                    request,
-                    targets,
-                    rank=self.rank,
-                    device=device,
-                    peers=self.peers,
-                    stop=self.usable,
-                    running_hooks=running_hooks,
-                    inquiries=self.inquiries,
-                )
-                self._running = [*self._running, teardown]
-                self._ended |= request.whole_world
-        claim.set(_Claim([*others, teardown] if teardown else others, names))
-        del targets
-        if teardown is not None:
-            teardown.run(self._forget)
-
-    def _divide(self, request: Request) -> tuple[list[GroupTeardown], list[str], list[Any]]:
-        """The teardowns that already have some of the groups, all names, and the other groups."""
-        others: dict[GroupTeardown, None] = {}
-        names, targets = [], []
-        for group in self._asked_for(request):
-            mode = request.mode_of(group)
-            owner = next((t for t in self._running if id(group) in t.modes), None)
-            if owner is not None:
-                others[owner] = None
-                names.append(owner.modes[id(group)][0])
-                if arguments.cause_to_abort(mode, request.error):
-                    owner.stop.fail(_ESCALATED)
-            elif not self._ended:
-                targets.append(self._torch.target_of(group, mode))
-                names.append(targets[-1].name)
-        return list(others), names, targets
-
-    def _forget(self, teardown: GroupTeardown, groups: list[Group]) -> list[object]:
-        with self._lock:
-            self._past = _merged(self._past, teardown.report(), self.clock.now() - teardown.began)
-            self._torch.records.forget(name for name, _ in teardown.modes.values())
-            try:
-                return self._torch.forget(groups, whole_world=teardown.whole_world)
-            finally:
-                self._running = [other for other in self._running if other is not teardown]
-
-    def report(self) -> Report:
-        """Every teardown of this world so far, whether or not its caller waited for it."""
-        running, report = self._running, self._past
-        for teardown in running:
-            report = _merged(report, teardown.report(), self.clock.now() - teardown.began)
-        return report
-
-    def is_being_torn_down(self) -> bool:
-        return bool(self._running)
-
-    def is_ending(self) -> bool:
-        """Whether a teardown of the whole world is under way."""
-        return any(t.whole_world and not t.finished.is_set for t in self._running)
+        ending = self.teardowns.run(request, device, running_hooks)
+        self.discarded = self.discarded or ending.discarded
+        return ending
 
     # Failures.
 
     def start_monitor(self, silence: float) -> None:
         self._guarded = True
-        if self.peers and not self._ended:
+        if self.peers and not self.teardowns.have_ended_world:
             self.peers.monitor.start(silence)
 
     def listen_for_failures(self) -> None:
-        if self.peers and not (self._ended or self._guarded):
+        if self.peers and not (self.teardowns.have_ended_world or self._guarded):
             self.peers.monitor.start_late()
 
     def withdraw(self) -> None:
@@ -424,20 +272,20 @@ class World:
 
     def group_unregistered(self) -> None:
         """Call when torch has no default group any more. Never blocks."""
-        if not self._ended and self.peers and self.peers.monitor.is_on:
+        if not self.teardowns.have_ended_world and self.peers and self.peers.monitor.is_on:
             # After an exception the peers go on waiting, to hear whether it is fatal.
             failing = interpreter.handled_failure() is not None
             self.peers.withdraw() if failing else self.peers.leave_to_torch(Action.ABORT)
 
     def leave_to_torch(self, *, destroying: bool) -> None:
         """Call when the world is about to end in torch's own destroy, or with the process."""
-        if not self._ended and self.peers and self.peers.monitor.is_on:
+        if not self.teardowns.have_ended_world and self.peers and self.peers.monitor.is_on:
             action = Action.FOLLOW if destroying else Action.ABORT
             self.clock.after(timing.MONITOR_END).wait(self.peers.leave_to_torch(action))
 
     def _group_died(self, _: object) -> None:
         # torch's own destroy has ended it, and the store must not outlive it on our account.
-        if not (self._ended or self._guarded):
+        if not (self.teardowns.have_ended_world or self._guarded):
             self.close(wait=False)
 
     def close(self, *, wait: bool = True) -> None:
@@ -445,18 +293,3 @@ class World:
         self.closed.set(None)
         if self.peers:
             self.clock.after(timing.MONITOR_END if wait else 0).wait(self.peers.close())
-
-
-def _merged(past: Report, new: Report, seconds: float) -> Report:
-    """A name that comes back replaces its namesake, unless that one has leaked."""
-    names = {result.name for result in new.results}
-    fresh = set(map(id, new.results))
-    kept = [
-        result
-        for result in past.results
-        if id(result) not in fresh and (result.name not in names or not result.released)
-    ]
-    notes = list(dict.fromkeys([*past.notes, *new.notes]))
-    merged = Report([*kept, *new.results], [], seconds, new.phases, notes, past.rank)
-    merged.diagnosis = new.diagnosis or past.diagnosis
-    return merged
