@@ -72,7 +72,8 @@ def test_two_stuck_communicators_and_a_healthy_one_are_all_released(raw_ranks, b
     healthy = ["destroyed", "requested"] if first.notes["can_tell"] else stuck
     assert first.notes["outcomes"] == [stuck, stuck, healthy]
     assert 1 <= first.notes["seconds"] < 5
-    assert first.err.count("\n") == 1 and "aborted 'a', 'b'" in first.err
+    (line,) = (line for line in first.err.splitlines() if "diagnosis: " not in line)
+    assert "aborted 'a', 'b'" in line
 
 
 @both_modes

@@ -2,6 +2,8 @@
 // as a shared library it passes for RCCL. It records every breach of NCCL's rules.
 #pragma once
 
+#include <cstddef>
+
 extern "C" {
 
 enum FakeCall { kInit, kPoll, kFinalize, kDestroy, kAbort, kGroupStart, kGroupEnd, kFakeCalls };
@@ -47,5 +49,6 @@ int ncclGroupEnd();
 int hipGetDeviceCount(int* count);
 int hipGetDevice(int* device);
 int hipSetDevice(int device);
+int hipMemGetInfo(size_t* free, size_t* total);
 int hipDeviceSynchronize();
 }

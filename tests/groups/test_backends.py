@@ -388,7 +388,7 @@ def test_helper_threads_call_into_torch_on_the_ranks_own_device(ranks, mode):
                 seen.add((name, torch.cuda.current_device()))
                 return original(*arguments)
 
-            original = getattr(Torch, name)
+            original = getattr(Torch(), name)
             setattr(Torch, name, staticmethod(spy))
 
         rank.init("nccl")
@@ -402,7 +402,7 @@ def test_helper_threads_call_into_torch_on_the_ranks_own_device(ranks, mode):
         rank.meet()
 
     seen = ranks(main, mode=mode).succeed()[1].notes["seen"]
-    assert seen == [["pending_work", 1], ["release_extras", 1]]
+    assert seen == [["pending_work", 1]] * (mode != "abort") + [["release_extras", 1]]
 
 
 def test_an_unknown_backend_is_freed_on_the_ranks_own_device(ranks):

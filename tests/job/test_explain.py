@@ -172,6 +172,27 @@ def test_an_error_behind_a_blocked_finally_is_printed_and_only_a_cycle_fails(ran
     )
 
 
+@pytest.mark.parametrize("failing", [[1], [1, 2]])
+def test_a_barrier_in_a_finally_against_ddps_all_reduce_fails_with_the_error(
+    ranks, explain, failing
+):
+    def main(failing):
+        rank.init("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+        try:
+            for step in range(4):
+                if step == 3 and rank.index in failing:
+                    raise ValueError("corrupt sample")
+                model(torch.ones(4)).sum().backward()
+        finally:
+            dist.barrier()
+
+    job = ranks(main, size=3, runner=["--report-dir=."], env=RECORDER, failing=failing).wait(100)
+    found = explain(job.folder)
+    assert job.codes == [1] * 3 and "corrupt sample" in found["summary"], job
+    assert found["kind"] == "exception" and found["culprits"] in ([1], [failing[-1]], failing)
+
+
 def test_ras_names_the_rank_that_a_raw_communicator_waits_for(raw_ranks):
     def main():
         from nccl_teardown._communicators import ras

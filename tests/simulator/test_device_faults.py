@@ -177,7 +177,7 @@ def test_a_thread_that_stays_in_its_first_recv_is_reported(ranks):
     report = job.wait_for_note("report")
     assert not (report["released"] or report["restartable"]), report
     (result,) = report["results"]
-    assert result["outcome"] == "abandoned" and result["detail"] in job[0].messages[0], job
+    assert result["outcome"] == "abandoned" and result["detail"] in job[0].err, job
 
 
 def test_a_free_that_ends_after_the_deadline_is_not_logged_as_if_it_had_been_in_time(ranks):
@@ -190,7 +190,8 @@ def test_a_free_that_ends_after_the_deadline_is_not_logged_as_if_it_had_been_in_
         rank.until(lambda: not dist.is_initialized())
         time.sleep(1.5)
 
-    first, *later = ranks(main, size=1).succeed()[0].messages
+    messages = ranks(main, size=1).succeed()[0].messages
+    first, *later = (line for line in messages if "diagnosis: " not in line)
     assert "abandoned" in first and later and all("after the deadline" in line for line in later)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from .._base.interpreter import without_gc
 from .._base.ranks import named, pack
+from .._diagnosis.evidence import SYMPTOM, TIMEOUT
 from .._diagnosis.wording import ADVICE
 from .._errors import one_line
 from .._job.report_file import ATTEMPTS
@@ -19,6 +20,7 @@ from . import report_folder
 from .report_folder import Stored
 
 _MOST_CLUSTERS = 12
+_SYMPTOMS = {SYMPTOM: "an error over a lost peer", TIMEOUT: "a timeout"}
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,9 @@ class Cluster:
 
 def _state(one: Stored) -> tuple[str, tuple[str, ...]]:
     if (evidence := one.evidence) is not None and not one.is_well:
-        error = f", with {evidence.error}" if evidence.error else ""
+        # The texts of symptoms have addresses in them, and so differ on every rank.
+        told = _SYMPTOMS.get(evidence.error_is, evidence.error)
+        error = f", with {told}" if evidence.error else ""
         return one_line(evidence.phase + error), tuple(map(one_line, evidence.stack[-12:]))
     if not one.has_ended:
         return "no word since its start", ()

@@ -15,7 +15,7 @@ from .._base.ranks import MAX_RANKS, named
 from .._diagnosis.analysis import Absence, analyse, of_error
 from .._diagnosis.errors import reads_as_cause
 from .._diagnosis.evidence import Evidence
-from .._errors import describe, one_line
+from .._errors import one_line
 from .._report import Diagnosis, Report
 from .._report import DiagnosisKind as Kind
 
@@ -85,7 +85,7 @@ def read(folder: Path) -> Folder:
             try:
                 found.reports.append(_read_one(path, int(match[1])))
             except (OSError, ValueError, RecursionError) as error:
-                found.problems.append(f"{path.name} is damaged: {describe(error)}")
+                found.problems.append(f"{path.name} is damaged or foreign: {one_line(str(error))}")
         elif path.suffix == ".json":
             found.problems.append(f"{one_line(path.name)} is left out: it is not a rank-N.json")
     if found.reports:
@@ -113,10 +113,8 @@ def _leave_other_runs_out(found: Folder) -> None:
     size = min(newest.number("world_size") or found.reports[-1].rank + 1, MAX_RANKS)
     found.missing = sorted(set(range(size)) - {one.rank for one in found.reports})
     if found.missing:
-        first = f"rank-{found.missing[0]}.json"
-        found.problems.append(
-            f"no report for {named(found.missing)}: {first} is missing or unusable"
-        )
+        names = ", ".join(f"rank-{rank}.json" for rank in found.missing[:8])
+        found.problems.append(f"no report for {named(found.missing)}: there is no usable {names}")
 
 
 def diagnose(found: Folder) -> Diagnosis:
@@ -148,7 +146,7 @@ def _from_files(found: Folder) -> Diagnosis:
     if raised:
         first = min(raised, key=lambda one: (-told[one.rank], one.moment("time")))
         return of_error(first.rank, first.origin, first.text("error"))
-    evidence = [one.evidence for one in reports if one.evidence is not None]
+    evidence = [one.evidence for one in reports if one.evidence is not None and not one.is_well]
     evidence = [one for one in evidence if one.size == evidence[0].size]
     if evidence:
         origins = {one.rank: one.origin for one in reports}

@@ -7,7 +7,7 @@ wrong culprit is not.
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -72,6 +72,13 @@ def analyse(evidence: Iterable[Evidence], absence: Absence) -> Finding:
         return _Analysis({one.rank: one for one in evidence}, absence).finding()
 
 
+def _is_held(one: Evidence) -> bool:
+    """Whether its thread is in torch.distributed or behind its device, and cannot get on alone.
+    DDP waits for its all-reduce in the backward pass."""
+    in_backward = bool(one.stack) and one.stack[-1].startswith("_engine_run_backward ")
+    return one.is_still and (bool(one.call) or one.device == "busy" or in_backward)
+
+
 class _Analysis:
     def __init__(self, evidence: dict[int, Evidence], absence: Absence) -> None:
         self._all, self._absence = dict(sorted(evidence.items())), absence
@@ -129,29 +136,41 @@ class _Analysis:
         story = self._story(self._awaited.get(dead[0], [])[:1])
         return self._say(Kind.KILLED, dead if len(dead) == 1 else [], first, *story)
 
-    def _mismatches(self) -> Iterable[tuple[list[list[int]], str]]:
-        """For each group's first collective on which members differ: its parties, smallest
-        first."""
+    def _mismatches(self) -> Iterable[tuple[list[list[int]], str, bool]]:
+        """For each group's first collective on which members differ: its parties, smallest first,
+        its story, and whether every member is blocked in it."""
         for states in self._graph.states.values():
             calls: dict[int, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+            unfinished: Counter[int] = Counter()
             for rank, state in states.items():
                 for op in (op for op in state.operations if op.peer < 0 < op.number):
                     sizes = f" of {op.sizes}" if op.name in _SAME_SIZES else ""
                     calls[op.number][op.name + sizes].append(rank)
+                    unfinished[op.number] += not op.done and _is_held(self._all[rank])
             if number := min((n for n, parties in calls.items() if len(parties) > 1), default=0):
+                group = next(iter(states.values()))
                 parties = sorted(calls[number].items(), key=lambda party: len(party[1]))
                 told = [f"{self._who(r)} called {one_line(call[:80])}" for call, r in parties]
-                place = (
-                    f"as collective #{number} on {wording.group_text(next(iter(states.values())))}"
-                )
-                yield [r for _, r in parties], f"{told[0]} {place}, where {told[-1]}"
+                place = f"as collective #{number} on {wording.group_text(group)}"
+                is_stuck = unfinished[number] == len(group.ranks)
+                yield [r for _, r in parties], f"{told[0]} {place}, where {told[-1]}", is_stuck
 
     def _mismatch(self) -> Diagnosis | None:
-        for parties, text in self._mismatches():
+        for parties, text, is_stuck in self._mismatches():
+            # A collective in a `finally` differs from its peers' because of the exception.
+            failed = [rank for party in parties for rank in party if self._all[rank].handling]
+            if failed and any(set(party).isdisjoint(failed) for party in parties):
+                self._stuck = frozenset(failed if is_stuck else ())
+                return self._blocked_in_handler(sorted(failed), text)
             odd = [rank for party in parties[:-1] for rank in party]
             if len(odd) < len(parties[-1]):
                 return self._say(Kind.MISMATCHED, odd, text)
         return None
+
+    def _blocked_in_handler(self, ranks: list[int], story: str) -> Diagnosis:
+        error = one_line(self._all[ranks[0]].handling)
+        first = f"{self._who(ranks)} raised {error}, and got stuck while handling it"
+        return self._say(Kind.EXCEPTION, ranks, first, story)
 
     # Waits.
 
@@ -257,12 +276,10 @@ class _Analysis:
         waits = list(dict.fromkeys(wait for rank in sorted(cycle) for wait in self._graph.of[rank]))
         story = "; ".join(wording.waiting(wait) for wait in waits[:_LONGEST_STORY])
         members = [self._all[rank] for rank in sorted(cycle)]
-        if all(one.is_still and (one.call or one.device == "busy") for one in members):
+        if all(map(_is_held, members)):
             self._stuck = frozenset(cycle)
-        if failed := [one for one in members if one.handling]:
-            who = self._who([one.rank for one in failed])
-            first = f"{who} raised {one_line(failed[0].handling)}, and is blocked while handling it"
-            return self._say(Kind.EXCEPTION, [one.rank for one in failed], first, story)
+        if failed := [one.rank for one in members if one.handling]:
+            return self._blocked_in_handler(failed, story)
         first = f"{named(cycle)} wait for each other"
         if all(wait.operation.peer >= 0 for wait in waits):
             return self._say(Kind.CYCLE, cycle, first, story)
@@ -277,7 +294,7 @@ class _Analysis:
 
     def _local(self) -> Diagnosis | None:
         """What holds up a rank's own end, with no peer waiting for it."""
-        for parties, text in self._mismatches():
+        for parties, text, _ in self._mismatches():
             return self._say(
                 Kind.MISMATCHED,
                 [],

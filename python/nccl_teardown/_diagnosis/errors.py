@@ -88,9 +88,14 @@ def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
+def _is_scaffolding(frame: FrameType) -> bool:
+    is_runners_main = frame.f_globals.get("__package__") == "nccl_teardown"
+    return is_runners_main or package_of(frame) in ("nccl_teardown", "runpy")
+
+
 def describe_stack(frames: Iterable[tuple[FrameType, int]]) -> tuple[tuple[str, ...], str]:
     """The last frames that are not this package's, and the last that is the program's own."""
-    listed = [entry for entry in frames if package_of(entry[0]) not in ("nccl_teardown", "runpy")]
+    listed = [entry for entry in frames if not _is_scaffolding(entry[0])]
     own = [entry for entry in listed if package_of(entry[0]) not in _NOT_THE_PROGRAMS]
     stack = tuple(_shown(*entry) for entry in listed[-_LONGEST_STACK:])
     where = [_shown(*entry) for entry in own[-1:]]

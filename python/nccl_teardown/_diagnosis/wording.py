@@ -12,11 +12,11 @@ from .waits import Wait
 
 ADVICE = {
     Kind.EXCEPTION: "Read that rank's traceback, which is in its report and its log.",
-    Kind.KILLED: "Look for the OOM killer in that host's kernel log, or for a crash.",
+    Kind.KILLED: "Look for a crash in that rank's log, or the OOM killer in its kernel's.",
     Kind.FROZEN: "Check that the host is up, and look at the rank with `py-spy dump --native`.",
     Kind.HUNG: "Find out what that line waits for. If it is only slow, raise the group's timeout.",
     Kind.SKIPPED: "Look for a collective under a condition that differs between ranks.",
-    Kind.MISMATCHED: "Look for a condition or a shape that differs between ranks. "
+    Kind.MISMATCHED: "Look for a condition, a shape or a number of steps that differs by rank. "
     "TORCH_DISTRIBUTED_DEBUG=DETAIL checks every collective.",
     Kind.UNEVEN: "Give every rank the same number of steps, as drop_last=True or Join does.",
     Kind.CYCLE: "Make all ranks use their groups, and their sends and receives, in the same order.",

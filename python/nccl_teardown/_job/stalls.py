@@ -54,7 +54,11 @@ class StallWatch:
             return shown
         if not shown:
             text = "".join(traceback.format_exception(error)).rstrip()
-            log(logging.WARNING, world.rank, f"blocked while handling this exception\n{text}")
+            log(
+                logging.WARNING,
+                world.rank,
+                f"blocked while handling this exception, perhaps only for a slow peer\n{text}",
+            )
         answer = world.inquiries.about_stall(pause).wait(self._context.hurry)
         if (
             answer

@@ -22,6 +22,11 @@ _END = "end"  # The one inquiry into how the world ends.
 _NUMBERED = re.compile(r"(stall|group)-(\d{1,9})", re.ASCII)
 
 
+def _is_stall(question: Question) -> bool:
+    """Such a wait may be harmless, so its inquiry leaves no trace."""
+    return question.name.startswith("stall")
+
+
 class Inquiries:
     """Its World owns it. Any thread may call, and only `diagnosis` blocks.
 
@@ -47,7 +52,9 @@ class Inquiries:
         member = None if alone or self._peers is None else self._peers.member
 
         def take() -> Any:
-            return self.witness.take(self._clock.after(timing.EVIDENCE_LIMIT), **known)
+            return self.witness.take(
+                self._clock.after(timing.EVIDENCE_LIMIT), keep=not _is_stall(question), **known
+            )
 
         inquiry = Inquiry(self._clock, member, question, take, self._answered)
         if (first := self._by_name.setdefault(question.name, inquiry)) is inquiry:
@@ -56,7 +63,7 @@ class Inquiries:
 
     def _answered(self, inquiry: Inquiry) -> None:
         answer = inquiry.answer.value
-        is_news = not (inquiry.question.name.startswith("stall") or self._of_error)
+        is_news = not (_is_stall(inquiry.question) or self._of_error)
         if answer is not None and answer.is_own and is_news:
             self._log(answer.finding.diagnosis)
         self._changed(inquiry)

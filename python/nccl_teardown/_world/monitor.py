@@ -148,7 +148,9 @@ class Monitor:
                 if news is None or news.action is Action.CLOSED:
                     return
                 if news.is_failure:
-                    self.learn(news.cause)
+                    # A rank whose world has ended with no failure keeps its exit code.
+                    if member.verdict is None or member.verdict.is_failure:
+                        self.learn(news.cause)
                     return
                 if news.action is Action.ABORTED:
                     self._usable.fail(news.cause)

@@ -42,7 +42,7 @@ class Witness:
         self._context, self._clock, self._view = context, context.clock, view
         self._rank, self._size = rank, size
         self._error: dict[str, Any] = {}
-        self.evidence: Evidence | None = None  # The latest.
+        self.evidence: Evidence | None = None  # The latest that was taken over real trouble.
         self.gave_up = False  # A teardown sets it while it knows that its work ran out of time.
 
     def note_error(self, error: BaseException, signal: str = "") -> None:
@@ -107,7 +107,9 @@ class Witness:
                 return True
         return False
 
-    def take(self, deadline: Deadline, *, brief: bool = False, **known: Any) -> Evidence:
+    def take(
+        self, deadline: Deadline, *, brief: bool = False, keep: bool = True, **known: Any
+    ) -> Evidence:
         """`brief` asks neither torch nor the device. `known` has fields of Evidence, and with
         "gloo_before" the time at which a teardown began to use Gloo itself."""
         found: dict[str, Any] = {"origin": self._context.system.origin()}
@@ -124,7 +126,8 @@ class Witness:
         evidence = Evidence(self._rank, self._size, **(found | known))
         if not brief:
             evidence = self._with_groups(evidence, deadline, gloo_before)
-        self.evidence = evidence
+        if keep:
+            self.evidence = evidence
         return evidence
 
     def _with_groups(self, one: Evidence, deadline: Deadline, gloo_before: int | None) -> Evidence:
