@@ -72,6 +72,7 @@ def test_a_hung_rank_is_named_once_in_the_log_and_by_every_node_and_explain(torc
     )
 
 
+@pytest.mark.slow
 def test_with_the_recorder_off_it_says_less_and_says_so(ranks, explain):
     variables = {"TORCH_FR_BUFFER_SIZE": "0", "TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}
     flags = ["--report-dir=.", "--preempt-timeout=1"]
@@ -128,6 +129,7 @@ def test_a_healthy_or_slow_job_blames_nobody(ranks, explain):
 
 
 @pytest.mark.parametrize("operation", ["dist.all_reduce(x)", "dist.recv(x, 1)"])
+@pytest.mark.slow
 def test_a_rank_that_waits_for_a_finished_one_fails_the_job_even_if_it_only_reports(
     ranks, operation
 ):
@@ -146,6 +148,7 @@ def test_a_rank_that_waits_for_a_finished_one_fails_the_job_even_if_it_only_repo
 
 @pytest.mark.parametrize("backend", ["nccl", "gloo"])
 @pytest.mark.parametrize("peer", ["deadlocked", "slow"])
+@pytest.mark.slow
 def test_an_error_behind_a_blocked_finally_is_printed_and_only_a_cycle_fails(ranks, backend, peer):
     def main(backend, peer):
         def reduce(group=None):
@@ -165,7 +168,8 @@ def test_an_error_behind_a_blocked_finally_is_printed_and_only_a_cycle_fails(ran
         except ValueError:
             reduce()
 
-    job = ranks(main, runner=[], env=RECORDER, backend=backend, peer=peer).wait()
+    job = ranks(main, runner=["--report-dir=."], env=RECORDER, backend=backend, peer=peer).wait()
+    assert peer == "deadlocked" or "evidence" not in (job.folder / "rank-1.json").read_text()
     assert job.codes == [int(peer == "deadlocked")] * 2, job
     assert (
         job[1].err.count("blocked while handling") == 1 and "ValueError: loss is NaN" in job[1].err
@@ -173,6 +177,7 @@ def test_an_error_behind_a_blocked_finally_is_printed_and_only_a_cycle_fails(ran
 
 
 @pytest.mark.parametrize("failing", [[1], [1, 2]])
+@pytest.mark.slow
 def test_a_barrier_in_a_finally_against_ddps_all_reduce_fails_with_the_error(
     ranks, explain, failing
 ):

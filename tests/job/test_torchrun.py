@@ -65,6 +65,7 @@ def test_every_node_names_the_culprit(torchruns, way, backend, how, culprit):
 
 
 @pytest.mark.parametrize("finally_destroy", [False, True])
+@pytest.mark.slow
 def test_with_install_alone_the_culprit_still_exits_first(torchruns, finally_destroy):
     options = {"culprit": 1, "backend": "gloo", "finally_destroy": finally_destroy}
     job = torchruns(fail_on, [2], around="nt.install()\n{}", **options).wait()
@@ -90,6 +91,7 @@ def test_nobody_exits_while_a_save_is_in_flight(torchruns, saver):
     assert job.ranks[2].ended_at < job[0].ended_at, "the store went before the other node's rank"
 
 
+@pytest.mark.slow
 def test_a_save_is_awaited_while_its_rank_holds_the_gil(torchruns):
     def main():
         import ctypes
@@ -121,6 +123,7 @@ def test_a_save_that_is_blocked_on_the_culprit_is_not_awaited(torchruns):
     assert job.until(lambda: job.ranks[1].code == 1, 30), job
 
 
+@pytest.mark.slow
 def test_losing_the_first_node_fails_the_others_after_their_saves(torchruns):
     def main():
         rank.init("nccl")

@@ -86,6 +86,7 @@ def test_a_hang_ends_while_the_gil_is_held_but_a_healthy_job_may_hold_it(ranks, 
     assert job.codes == [1, None] and "Python's threads cannot run" in job[0].err, job
 
 
+@pytest.mark.slow
 def test_a_timeout_fails_the_job_even_if_the_late_rank_joins_and_all_destroy(ranks, nccl_backend):
     def main(backend):
         from datetime import timedelta
@@ -214,6 +215,7 @@ def test_coming_too_late_is_said_once_and_a_healthy_process_stays_restartable(ra
 
 
 @needs_network_errors
+@pytest.mark.slow
 def test_a_process_that_torchs_watchdog_will_kill_is_not_restartable(ranks, nccl_backend):
     def main(backend):
         (world,) = rank.init(backend)

@@ -10,6 +10,7 @@ from support import rank
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP], ids=["SIGTERM", "SIGHUP"])
+@pytest.mark.slow
 def test_dcps_writer_outlives_a_signal_to_the_process_group(ranks, tmp_path, number):
     script = tmp_path / "train.py"
     script.write_text("""
@@ -39,6 +40,7 @@ def has_ended(pidfd):
 
 @pytest.mark.framework("megatron.core")
 @pytest.mark.parametrize("end", ["SIGTERM", "SIGKILL"])
+@pytest.mark.slow
 def test_megatrons_writer_outlives_sigterm_and_dies_with_its_rank(ranks, end):
     def main():
         try:
