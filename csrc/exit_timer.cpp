@@ -44,7 +44,13 @@ void endProcess(int code, const char* why) {
   if (code == 0) code = failureCode;
   try {
     std::thread([=] {
-      if (why) dprintf(STDERR_FILENO, "nccl-teardown: %s; exiting with code %d\n", why, code);
+      const char* rank = getenv("RANK");
+      if (why && rank) {
+        dprintf(STDERR_FILENO, "nccl-teardown [rank %d]: %s; exiting with code %d\n", atoi(rank),
+                why, code);
+      } else if (why) {
+        dprintf(STDERR_FILENO, "nccl-teardown: %s; exiting with code %d\n", why, code);
+      }
       fflush(nullptr);
       _exit(code);
     }).detach();

@@ -57,11 +57,14 @@ class JobReport:
         process, report, last = self._process, self.report, self._of_world()
         results = last.results
         if process_exits:
-            live = set(map(process.torch.name_of, process.torch.groups()))
-            live -= {result.name for result in results if result.released}
+            targets = [] if self._world is None else self._world.targets()
+            freed = {result.name for result in results if result.released}
+            live = {
+                t.name: (None, t.description, t.members) for t in targets if t.name not in freed
+            }
             state = (Outcome.ABANDONED, Reason.PROCESS_EXIT, 0.0, "freed by the end of the process")
             results = [result for result in results if result.name not in live]
-            results += [Result(name, "auto", *state) for name in sorted(live)]
+            results += [Result(name, "auto", *state, *live[name]) for name in sorted(live)]
         report.results, report.hooks = self._past_leaks + results, self.hooks()
         report.notes = list(dict.fromkeys(self._past_notes + last.notes))
         report.seconds, report.phases = last.seconds, last.phases

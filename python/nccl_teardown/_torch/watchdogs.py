@@ -14,6 +14,7 @@ from typing import Any
 from .. import _core
 from .._base import timing
 from .._base.clock import Clock
+from .._errors import one_line
 from . import registries
 from .libraries import gpu_library
 from .registries import Backend, Group
@@ -82,6 +83,7 @@ class QuietBackend:
 
     backend: Backend
     name: str
+    shown: str  # The name, with the group's description.
     rank: int  # In the world.
     thread: str
     is_watched_natively: bool = False
@@ -106,11 +108,11 @@ class QuietBackend:
         if error == "TIMEOUT":
             limit = getattr(getattr(self.backend, "options", None), "_timeout", None)
             after = "" if limit is None else f" after {limit.total_seconds():g} s"
-            return f"an operation on group {self.name!r} timed out{after}"
+            return f"an operation on group {self.shown} timed out{after}"
         if error != "SUCCESS":
-            return f"group {self.name!r} has a network or device error"
+            return f"group {self.shown} has a network or device error"
         if self.thread and not os.path.exists(self.thread):
-            return f"torch's watchdog for group {self.name!r} has stopped over a device error"
+            return f"torch's watchdog for group {self.shown} has stopped over a device error"
         return None
 
     def timeout(self) -> float:
@@ -152,10 +154,16 @@ class Watchdogs:
             return made, []
         self._quiet.add(group)
         name = str(registries.registry("pg_names").get(group, "?"))
+        description = one_line(registries.description_of(group)[:80])
+        shown = f"{name!r} [{description}]" if description else repr(name)
         rank = (registries.world() or group).rank()
         return made, [
             QuietBackend(
-                b, name, rank, _new_watchdog_thread(threads) if Kind.of(b) is Kind.NCCL else ""
+                b,
+                name,
+                shown,
+                rank,
+                _new_watchdog_thread(threads) if Kind.of(b) is Kind.NCCL else "",
             )
             for b in _with_watchdog(group)
         ]

@@ -67,7 +67,7 @@ class Liveness:
                 rank, _, theirs = (self._glance(finished_key(target)) or b"")[:40].partition(b" ")
                 if rank.isdigit() and theirs.isdigit() and int(theirs) < count:
                     text = f"rank {int(rank)} finished without joining collective {int(theirs) + 1}"
-                    text += f" of group {target.name!r}"
+                    text += f" of group {target.label!r}"
                     return Cause(Reason.PEER_ABORTED, text, int(rank), target.name)
         return None
 

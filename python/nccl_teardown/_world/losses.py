@@ -69,6 +69,6 @@ class Losses:
                 self.discarded = "the device has an error"
             elif in_flight and target.name in in_flight and was_aborted:
                 operation = in_flight[target.name].rpartition(":")[2]
-                self.discarded = f"{operation} on group {target.name!r} never finished"
+                self.discarded = f"{operation} on group {target.label!r} never finished"
             elif in_flight is not None and (self._whole_world or (was_aborted and not in_flight)):
                 self.discarded = self.discarded or "work on the device never finished"

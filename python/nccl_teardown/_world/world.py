@@ -81,7 +81,7 @@ class World:
         view = View(
             self.training_thread,
             self._trainers_device,
-            self._targets,
+            self.targets,
             self._phase,
             lambda: self.teardowns.keys_being_freed(),
             owner.known_trouble,
@@ -109,7 +109,7 @@ class World:
         return threading.main_thread() if self._trainer is None else self._trainer[0]
 
     def uses_nccl(self) -> bool:
-        return any(target.uses_nccl for target in self._targets())
+        return any(target.uses_nccl for target in self.targets())
 
     def _place_if_training(self) -> interpreter.Place | None:
         return (
@@ -121,7 +121,7 @@ class World:
     def _groups(self) -> list[Group]:
         return self._torch.groups() if self.is_of(self._torch.world()) else []
 
-    def _targets(self) -> list[Target]:
+    def targets(self) -> list[Target]:
         groups = self._groups()
         try:
             return [self._torch.target_of(group, "auto") for group in groups]
@@ -187,7 +187,7 @@ class World:
                 departed.rank in target.ranks
                 and target.name in pending
                 and (target.size == 2 or not _POINT_TO_POINT.search(pending[target.name]))
-                for target in self._targets()
+                for target in self.targets()
             ):
                 return False
         self.fail(departed.detail, departed.rank)
@@ -238,7 +238,7 @@ class World:
 
     def say_farewell(self, *, exiting: bool) -> None:
         """Call last after a failure. Waits until every rank has heard of it and has saved."""
-        if exiting and (groups := [target.group for target in self._targets()]):
+        if exiting and (groups := [target.group for target in self.targets()]):
             close = self._torch.close_gloo
             BackgroundCall(self.clock, "close-gloo", lambda: [close(group) for group in groups])
         if farewell := self._farewell():
