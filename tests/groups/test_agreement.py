@@ -260,15 +260,16 @@ def test_a_group_is_not_aborted_for_its_namesake(ranks):
 
 @pytest.mark.parametrize(
     ("step", "outcome"),
-    [("_agree", "aborted"), ("_hurry", "destroyed"), ("_leave_store", "destroyed")],
+    [("_agree", "aborted"), ("wait_for", "destroyed"), ("_leave_store", "destroyed")],
 )
 def test_an_error_inside_the_teardown_leaves_nothing_behind_and_a_true_report(ranks, step, outcome):
     def main(step, outcome):
+        from nccl_teardown._world.obstacles import Obstacles
         from nccl_teardown._world.teardown import GroupTeardown
 
         rank.init("nccl")
         if rank.index == 1:
-            setattr(GroupTeardown, step, lambda *_: 1 / 0)
+            setattr(GroupTeardown if step.startswith("_") else Obstacles, step, lambda *_: 1 / 0)
         report = nt.destroy_process_group()
         assert report.results[0].outcome == outcome and not dist.is_initialized()
         assert "ZeroDivisionError" in str(report) or rank.index == 0

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -67,7 +68,7 @@ def test_a_hung_rank_is_named_once_in_the_log_and_by_every_node_and_explain(torc
     assert told.returncode == 0 and told.stdout.startswith(summary), told
     assert (
         told.stdout.index("\nrank 2: ")
-        < told.stdout.index("\nrank 0")
+        < re.search(r"\nranks? 0", told.stdout).start()
         < told.stdout.index("What to try")
     )
 
@@ -103,6 +104,7 @@ def test_the_explicit_call_has_a_diagnosis_with_no_guard(ranks, nccl_backend):
 
 
 @pytest.mark.parametrize("guarded", [False, True])
+@pytest.mark.slow
 def test_a_stuck_subgroup_is_explained_and_the_job_goes_on(ranks, guarded):
     def main():
         _, group = rank.init("nccl", 1)
@@ -115,6 +117,7 @@ def test_a_stuck_subgroup_is_explained_and_the_job_goes_on(ranks, guarded):
     assert [process.notes for process in job] == [{"culprits": [1]}] * 2, job
 
 
+@pytest.mark.slow
 def test_a_healthy_or_slow_job_blames_nobody(ranks, explain):
     def main():
         rank.init("gloo")
@@ -218,6 +221,7 @@ def test_ras_names_the_rank_that_a_raw_communicator_waits_for(raw_ranks):
     assert notes["culprits"] == [1] * notes["has_ras"] and words in notes["summary"]
 
 
+@pytest.mark.slow
 def test_a_killed_rank_never_shows_the_last_runs_report_and_a_restart_keeps_it(
     ranks, tmp_path, explain
 ):

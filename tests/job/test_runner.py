@@ -257,6 +257,7 @@ def test_ranks_that_the_script_spawns_are_guarded(tmp_path, method, ending):
         ("nt.destroy_process_group(group, timeout=3)", 0),
     ],
 )
+@pytest.mark.slow
 def test_stuck_work_fails_the_job_unless_the_program_asked_for_its_abort(ranks, ending, code):
     def main(ending):
         _, group = rank.init("nccl", 1)

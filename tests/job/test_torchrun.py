@@ -50,6 +50,7 @@ def fail_on(culprit, backend, how="raise", save=1.5, finally_destroy=False):
         ("runner-record", "gloo", "kill", 3),
     ],
 )
+@pytest.mark.slow
 def test_every_node_names_the_culprit(torchruns, way, backend, how, culprit):
     job = torchruns(fail_on, [2, 2], culprit=culprit, backend=backend, how=how, **WAYS_IN[way])
     node = job.wait().node_of[culprit]
@@ -75,6 +76,7 @@ def test_with_install_alone_the_culprit_still_exits_first(torchruns, finally_des
 
 
 @pytest.mark.parametrize("saver", [0, 2], ids=["same-node", "other-node"])
+@pytest.mark.slow
 def test_nobody_exits_while_a_save_is_in_flight(torchruns, saver):
     def main(saver):
         rank.init("nccl")
@@ -108,6 +110,7 @@ def test_a_save_is_awaited_while_its_rank_holds_the_gil(torchruns):
     assert job.ranks[0].notes["saved"] < job.ranks[1].ended_at, job
 
 
+@pytest.mark.slow
 def test_a_save_that_is_blocked_on_the_culprit_is_not_awaited(torchruns):
     def main():
         rank.init("nccl")

@@ -50,9 +50,10 @@ def break_and_block(backend, fault, save=3):
         ("runner", "timeout", "timed out after 2 s"),
         pytest.param("guard", "network", "network or device error", marks=needs_network_errors),
         ("runner", "device", "device error"),
-        pytest.param("install", "timeout", "timed out after 2 s", marks=pytest.mark.slow),
+        ("install", "timeout", "timed out after 2 s"),
     ],
 )
+@pytest.mark.slow
 def test_a_broken_group_ends_the_job_through_its_saves(ranks, nccl_backend, way, fault, words):
     entry = WAYS_IN[way] | ({"runner": ["--preempt-timeout=2"]} if fault == "device" else {})
     variables = AS_UNDER_TORCHRUN | SEPARATE_HOSTS
@@ -145,6 +146,7 @@ def test_a_program_that_tears_the_broken_world_down_goes_on(ranks, nccl_backend,
 
 
 @pytest.mark.parametrize("how", ["group.abort()", "c10d._abort_process_group(group)"])
+@pytest.mark.slow
 def test_an_abort_by_the_program_is_no_error(ranks, nccl_backend, how):
     def main(backend, how):
         _, group = rank.init(backend, 1)

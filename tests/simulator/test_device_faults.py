@@ -144,6 +144,7 @@ def test_groups_on_a_dead_context_are_neither_released_nor_restartable(ranks, nc
 @pytest.mark.parametrize(
     "call", ["cudaEventQuery", "cudaSetDevice", "cuCtxGetDevice", "cuDevicePrimaryCtxGetState"]
 )
+@pytest.mark.slow
 def test_the_deadline_holds_with_work_pending_whichever_call_blocks(ranks, nccl_backend, call):
     def main(backend, call):
         rank.init(backend)
@@ -159,6 +160,7 @@ def test_the_deadline_holds_with_work_pending_whichever_call_blocks(ranks, nccl_
     assert job.until(lambda: "report" in job[0].notes, 6), job
 
 
+@pytest.mark.slow
 def test_a_thread_that_stays_in_its_first_recv_is_reported(ranks):
     def main():
         def tear_down():

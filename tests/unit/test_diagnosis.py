@@ -106,6 +106,11 @@ def test_silent_ranks_are_blamed_only_when_nothing_else_fits(size, absence, righ
     assert found(said(0, size, group("w", range(size), 5, 5)), **absence) == right
 
 
+def test_a_silent_rank_whose_connection_closed_first_has_died():
+    victim = said(0, 2, group("w", [0, 1], 5, 5, age=0), error="closed", error_is="symptom")
+    assert (found(victim, first=0), found(victim)) == (("killed", [1]), ("unknown", []))
+
+
 def test_what_was_missing_is_said():
     blind = said(0, 3, group("w", range(3), 5), has_recorder=False, device="busy", gave_up=True)
     diagnosis = analyse([blind, said(1, 3, group("w", range(3), 4))], Absence()).diagnosis

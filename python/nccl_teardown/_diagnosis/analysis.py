@@ -24,6 +24,7 @@ from .evidence import (
     FINISHED,
     SAVING,
     SIGNAL,
+    SYMPTOM,
     TIMEOUT,
     TRAINING,
     Evidence,
@@ -130,6 +131,12 @@ class _Analysis:
     def _dead(self) -> Diagnosis | None:
         """Of several, any may have been ended by the launcher, over another's death."""
         dead = [rank for rank in self._silent if rank in self._absence.dead]
+        # The first error was a lost connection, so its other end had gone without a word.
+        first_to_fail = self._all.get(-1 if self._absence.first is None else self._absence.first)
+        if not dead and len(self._silent) == 1 and first_to_fail and first_to_fail.error_is == SYMPTOM:
+            waits = self._graph.of[first_to_fail.rank]
+            only = set(self._silent).difference(self._absence.stopped)
+            dead = sorted(only) if any(wait.absent == only for wait in waits) else []
         if not dead:
             return None
         first = f"{self._who(dead)} ended without a teardown: killed, crashed, or left by os._exit"
