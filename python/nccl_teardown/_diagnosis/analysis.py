@@ -133,7 +133,12 @@ class _Analysis:
         dead = [rank for rank in self._silent if rank in self._absence.dead]
         # The first error was a lost connection, so its other end had gone without a word.
         first_to_fail = self._all.get(-1 if self._absence.first is None else self._absence.first)
-        if not dead and len(self._silent) == 1 and first_to_fail and first_to_fail.error_is == SYMPTOM:
+        if (
+            not dead
+            and len(self._silent) == 1
+            and first_to_fail
+            and first_to_fail.error_is == SYMPTOM
+        ):
             waits = self._graph.of[first_to_fail.rank]
             only = set(self._silent).difference(self._absence.stopped)
             dead = sorted(only) if any(wait.absent == only for wait in waits) else []
