@@ -11,6 +11,7 @@
 #include "python_thread.h"
 #include "torch_backend.h"
 #include "watchdog.h"
+#include "work_mark.h"
 
 namespace py = pybind11;
 using namespace teardown;
@@ -58,6 +59,12 @@ void bindLibrary(py::module_& module) {
            [](const NcclApi& api, uintptr_t handle) {
              return Communicator::asyncError(api, toHandle(handle));
            })
+      .def_property_readonly("can_revoke", [](const NcclApi& api) { return !!api.commRevoke; })
+      .def("revoke",
+           [](const NcclApi& api, uintptr_t handle) {
+             if (!api.commRevoke) throw std::runtime_error("this NCCL has no ncclCommRevoke");
+             return withoutGil([&] { return api.commRevoke(toHandle(handle), 0); });
+           })
       .def("group_start", [](const NcclApi& api) { return api.groupStart(); })
       .def("group_end", [](const NcclApi& api) { return withoutGil(api.groupEnd); })
       .def("why_proxies_cannot_wake", &whyProxiesCannotWake)
@@ -85,6 +92,11 @@ void bindCommunicator(py::module_& module) {
              return static_cast<int64_t>(status.error) * 4 + static_cast<int>(status.phase);
            })
       .def("handle", [](Communicator& comm) { return reinterpret_cast<uintptr_t>(comm.handle()); })
+      .def("begin_use", &Communicator::beginUse)
+      .def("end_use", &Communicator::endUse)
+      .def("is_aborted", &Communicator::isAborted)
+      .def("synchronize",
+           [](Communicator& comm) { return withoutGil([&] { return comm.synchronize(); }); })
       .def("request_destroy",
            [](Communicator& comm, double grace) { comm.requestDestroy(deadlineAfter(grace)); })
       .def("request_abort", &Communicator::requestAbort)
@@ -102,6 +114,15 @@ void bindCommunicator(py::module_& module) {
       .def("disown", &Communicator::disown);
 }
 
+void bindWorkMark(py::module_& module) {
+  py::class_<WorkMark>(module, "WorkMark")
+      .def_static("record", [] { return withoutGil(WorkMark::record); })
+      .def("wait", [](WorkMark& mark, double seconds) -> std::optional<int> {
+        int state = withoutGil([&] { return mark.wait(deadlineAfter(seconds)); });
+        return state == WorkMark::kNotReady ? std::nullopt : std::optional(state);
+      });
+}
+
 void bindTorch(py::module_& module) {
   py::class_<TorchBackend>(module, "TorchBackend")
       .def_static("of",
@@ -111,6 +132,10 @@ void bindTorch(py::module_& module) {
                     void* object = *reinterpret_cast<void**>(backend.ptr() + 1);
                     return TorchBackend::of(library, object);
                   })
+      .def("communicator",
+           [](const TorchBackend& backend) {
+             return reinterpret_cast<uintptr_t>(withoutGil([&] { return backend.communicator(); }));
+           })
       .def("was_aborted", [](const TorchBackend& backend) {
         return withoutGil([&] { return backend.wasAborted(); });
       });
@@ -131,6 +156,7 @@ void bindTorch(py::module_& module) {
 PYBIND11_MODULE(_core, module) {
   bindLibrary(module);
   bindCommunicator(module);
+  bindWorkMark(module);
   bindTorch(module);
   module.def("simulated", &simulated);
   module.def("is_sticky_error", &isStickyError);

@@ -175,6 +175,32 @@ Handle Communicator::handle() {
   return handle_;
 }
 
+bool Communicator::beginUse() {
+  Lock held = lock();
+  if (phase_ >= Phase::closing) return false;
+  users_.insert(pthread_self());
+  return true;
+}
+
+void Communicator::endUse(pthread_t user) {
+  Lock held = lock();
+  if (auto found = users_.find(user); found != users_.end()) users_.erase(found);
+  if (phase_ == Phase::closing) changed_.notify_all();
+}
+
+bool Communicator::isAborted() {
+  Lock held = lock();
+  if (phase_ == Phase::closed) return result_.outcome != Outcome::destroyed;
+  return abortRequested_ || escalated_;
+}
+
+bool Communicator::synchronize() const {
+  if (!api_.device->bind(device_)) return false;
+  bool success = api_.device->synchronize();
+  api_.device->unbind(device_);
+  return success;
+}
+
 void Communicator::requestDestroy(Deadline graceEnd) {
   Lock held = lock();
   graceEnd_ = std::min(graceEnd_, graceEnd);
@@ -213,6 +239,7 @@ bool Communicator::disown() {
 
 // The caller holds the lock.
 void Communicator::beginClosing() {
+  users_.erase(pthread_self());
   if (phase_ < Phase::closing) {
     phase_ = Phase::closing;
     began_ = Clock::now();

@@ -1,10 +1,13 @@
 // Ownership and status of one ncclComm_t.
 #pragma once
 
+#include <pthread.h>
+
 #include <condition_variable>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 
 #include "deadline.h"
 #include "nccl_api.h"
@@ -55,6 +58,16 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   Status status();
   // Throws std::runtime_error unless the phase is `ready`.
   Handle handle();
+  // Says that the calling thread may be inside a call on the handle, so that no free begins until
+  // the matching endUse(), or until that thread asks for the teardown itself. An abort still stops
+  // the work at once. Where NCCL has no two-phase abort, it also frees at once. False, and nothing
+  // to end, once the teardown has begun.
+  bool beginUse();
+  void endUse(pthread_t user);
+  // Whether its work has been discarded, or is about to be. Makes no call to NCCL.
+  bool isAborted();
+  // Waits, without a limit, for all work on its device. False after a device error.
+  bool synchronize() const;
   // Starts the graceful path, which turns into an abort at `graceEnd`. The earliest one holds.
   void requestDestroy(Deadline graceEnd);
   // Starts an abort, or escalates a destroy that is still in its graceful wait.
@@ -90,9 +103,11 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   // Set while status() is inside NCCL. ncclCommGetAsyncError takes one caller at a time, so
   // nobody else may enter meanwhile; once the phase is `closing` it is never set again.
   bool polling_ = false;
+  std::multiset<pthread_t> users_;
   bool workerInitializes_ = false;  // While set, only the worker calls NCCL.
   bool nonBlocking_ = false;        // Proven by an ncclInProgress; it cannot be queried.
   bool abortRequested_ = false;
+  bool escalated_ = false;  // Whether the worker has turned to an abort.
   bool disowned_ = false;
   Phase phase_ = Phase::initializing;
   int state_ = kInProgress;

@@ -25,6 +25,7 @@ std::unique_ptr<NcclApi> resolve(void* library) {
   api->commFinalize = Symbol(library, "ncclCommFinalize");
   api->commDestroy = Symbol(library, "ncclCommDestroy");
   api->commAbort = Symbol(library, "ncclCommAbort");
+  api->commRevoke = reinterpret_cast<int (*)(Handle, int)>(dlsym(library, "ncclCommRevoke"));
   api->groupStart = Symbol(library, "ncclGroupStart");
   api->groupEnd = Symbol(library, "ncclGroupEnd");
 

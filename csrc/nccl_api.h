@@ -68,6 +68,7 @@ struct NcclApi {
   int (*commFinalize)(Handle) = nullptr;
   int (*commDestroy)(Handle) = nullptr;
   int (*commAbort)(Handle) = nullptr;
+  int (*commRevoke)(Handle, int) = nullptr;  // Null before 2.28.7.
   int (*groupStart)() = nullptr;
   int (*groupEnd)() = nullptr;
 };

@@ -109,11 +109,19 @@ void Worker::tearDown() {
   if (!allocated) return comm_->finish(Outcome::aborted, Reason::ncclError);
   if (abortRequested) return abort(Reason::requested);
 
-  Escalation why = awaitSuccess();
+  Escalation why = awaitUsers();
+  if (!why) why = awaitSuccess();
   if (!why) why = finalize();
   if (rescued_) return;
   if (!why) why = awaitSuccess();
   why ? abort(*why) : destroy();
+}
+
+Worker::Escalation Worker::awaitUsers() {
+  Lock lock = comm_->lock();
+  comm_->changed_.wait_until(lock, comm_->graceEnd_,
+                             [&] { return comm_->users_.empty() || comm_->abortRequested_; });
+  return comm_->users_.empty() ? std::nullopt : escalation();
 }
 
 // Polls until no call is in progress.
@@ -192,7 +200,7 @@ void Worker::rescueFinalize() {
     comm_->observe(state);
     if (returned()) return;
   }
-  rescued_ = true;
+  rescued_ = comm_->escalated_ = true;
   lock.unlock();
 
   bool grouped = !isError(api_.groupStart());
@@ -226,7 +234,28 @@ void Worker::destroy() {
   aborter.join();
 }
 
+// Raises the flag now, and frees once no thread uses the handle. False if it has done nothing.
+bool Worker::abortUnderUsers(Reason reason) {
+  auto unused = [&] { return comm_->users_.empty(); };
+  Lock lock = comm_->lock();
+  comm_->escalated_ = true;
+  if (unused() || !api_.abortsInTwoPhases()) return false;
+  lock.unlock();
+  bool grouped = !isError(api_.groupStart());
+  int result = grouped ? api_.commAbort(claim("ncclCommAbort")) : kSuccess;
+  enter("a wait for the block that uses it");
+  lock.lock();
+  comm_->changed_.wait(lock, unused);
+  lock.unlock();
+  if (!grouped) return false;
+  enter("ncclCommAbort");
+  int freed = api_.groupEnd();
+  finishAbort(isError(result) ? result : freed, reason);
+  return true;
+}
+
 void Worker::abort(Reason reason) {
+  if (abortUnderUsers(reason)) return;
   if (!api_.abortsFromAnyThread() && !issuedCall_) awaitForeignCall();
   finishAbort(api_.commAbort(claim("ncclCommAbort")), reason);
 }

@@ -29,6 +29,7 @@ class Worker {
   bool awaitRequest();
   void tearDown();
 
+  Escalation awaitUsers();
   Escalation awaitSuccess();
   Escalation awaitIdleDevice();
   Escalation finalize();
@@ -37,6 +38,7 @@ class Worker {
 
   void destroy();
   void abort(Reason reason);
+  bool abortUnderUsers(Reason reason);
   void finishAbort(int result, Reason reason);
   void finishFree(Outcome outcome, Reason reason);
   Handle claim(const char* call);

@@ -30,6 +30,9 @@ std::optional<TorchBackend> TorchBackend::of(const std::string& library, void* o
     backend.object_ = object;
     backend.getError_ = find<int (*)(void*)>(library, "_ZN" + name + "8getErrorEv");
     backend.getCommPtr_ = find<long (*)(void*)>(library, "_ZN" + name + "10getCommPtrEv");
+    if (!backend.getCommPtr_) {  // The newer backend's is const.
+      backend.getCommPtr_ = find<long (*)(void*)>(library, "_ZNK" + name + "10getCommPtrEv");
+    }
     if (backend.getError_) return backend;
   }
   return std::nullopt;
@@ -41,6 +44,14 @@ bool TorchBackend::wasAborted() const {
     return false;
   } catch (const std::exception& error) {
     return strstr(error.what(), "communicator was aborted") != nullptr;
+  }
+}
+
+void* TorchBackend::communicator() const {
+  try {
+    return getCommPtr_ ? reinterpret_cast<void*>(getCommPtr_(object_)) : nullptr;
+  } catch (const std::exception&) {
+    return nullptr;
   }
 }
 

@@ -18,6 +18,9 @@ class TorchBackend {
   // Whether the classic backend's communicator on this thread's device has been aborted. Blocks
   // while an abort of it is under way.
   bool wasAborted() const;
+  // Its communicator for collectives on this thread's device, or null. It stays torch's. Blocks as
+  // wasAborted() does.
+  void* communicator() const;
 
  private:
   void* object_ = nullptr;

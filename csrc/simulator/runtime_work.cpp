@@ -18,8 +18,16 @@ struct Event {
   Graph* capture = nullptr;
   // The stream writes this before it reaches `position`.
   std::shared_ptr<Clock::time_point> time = nullptr;
-  bool pending() const { return stream && !stream->reached(position); }
+  // For an event that was recorded on a whole context: each stream that was busy, and its position.
+  std::vector<std::pair<Stream*, uint64_t>> others = {};
+  bool pending() const {
+    for (auto [other, mark] : others) {
+      if (!other->reached(mark)) return true;
+    }
+    return stream && !stream->reached(position);
+  }
   void wait() const {
+    for (auto [other, mark] : others) other->wait(mark);
     if (stream) stream->wait(position);
   }
 };
@@ -92,6 +100,19 @@ Error query(Stream* stream) {
   return stream->reached(stream->mark()) ? kOk : kNotReady;
 }
 
+Error recordContext(int device, Event* event) {
+  Event now{false};
+  for (Stream* stream : allStreams()) {
+    if (stream->device != device) continue;
+    if (spoilsCapture(stream)) return kCaptureUnsupported;
+    uint64_t mark = stream->mark();
+    if (!stream->reached(mark)) now.others.emplace_back(stream, mark);
+  }
+  std::lock_guard lock(eventMutex);
+  *event = now;
+  return static_cast<Error>(stickyError(device));
+}
+
 // The same holds for an event that was recorded in a capture that is still open.
 Error synchronize(Event event) {
   if (event.capture && event.stream->capture == event.capture) return synchronize(event.stream);
@@ -142,6 +163,10 @@ DEVICE_ENTRY(cudaStreamQuery(void* stream), if (Error error = query(streamOf(str
 DEVICE_ENTRY(cudaEventCreate(Event** event), *event = new Event)
 DEVICE_ENTRY(cudaEventCreateWithFlags(Event** event, unsigned flags),
              *event = new Event{!(flags & kDisableTiming)})
+DEVICE_ENTRY(cuEventCreate(Event** event, unsigned flags),
+             *event = new Event{!(flags & kDisableTiming)})
+HOST_ENTRY(cuCtxRecordEvent(intptr_t context, Event* event),
+           return recordContext(int(context) - 1, event))
 DEVICE_ENTRY(cudaEventDestroy(Event* event), delete event)
 DEVICE_ENTRY(cudaEventRecord(Event* event, void* stream), record(event, streamOf(stream)))
 DEVICE_ENTRY(cudaEventRecordWithFlags(Event* event, void* stream), record(event, streamOf(stream)))

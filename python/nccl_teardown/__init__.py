@@ -11,11 +11,13 @@ from ._job.ending import destroy_process_group
 from ._job.guard import guard
 from ._job.saves import before_teardown, track
 from ._job.saving import saving
-from ._report import Diagnosis, HookResult, Outcome, Reason, Report, Result
+from ._recovery.abort_after import abort_after
+from ._report import AbortedError, Diagnosis, HookResult, Outcome, Reason, Report, Result
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AbortedError",
     "Communicator",
     "Diagnosis",
     "HookResult",
@@ -30,6 +32,7 @@ __all__ = [
     "Result",
     "Status",
     "TeardownError",
+    "abort_after",
     "async_error",
     "before_teardown",
     "destroy_process_group",

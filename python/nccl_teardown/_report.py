@@ -255,6 +255,20 @@ class Report:
         return "\n  ".join([f"teardown{label}: {summary} in {self.seconds:.2f} s", *lines])
 
 
+class AbortedError(TeardownError):
+    """The targets of an `abort_after` block were aborted. `report` says what became of each."""
+
+    def __init__(self, why: str, report: Report) -> None:
+        super().__init__(why, report)
+        self.report = report
+
+    def __str__(self) -> str:
+        names = ", ".join(f"{result.name!r}{_about(result)}" for result in self.report.results[:6])
+        leaks = [text for outcome, text in _troubles(self.report) if outcome is not Outcome.ABORTED]
+        doom = ["torch's own watchdog will end this process"] * self.report.doomed
+        return "; ".join([f"aborted {names or 'the targets'}: {self.args[0]}", *leaks, *doom])
+
+
 def lost_saves(hooks: list[HookResult]) -> list[HookResult]:
     return [hook for hook in hooks if hook.status in ("failed", "overran")]
 

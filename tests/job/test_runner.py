@@ -205,7 +205,9 @@ def test_torchrun_restarts_a_failed_job(tmp_path):
     result = torchrun("--max-restarts=1", *ours, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert "rank 1 failed: ZeroDivisionError" in result.stderr
-    assert [json.loads(p.read_text())["clean"] for p in tmp_path.glob("reports/*")] == [True] * 2
+    assert [json.loads(p.read_text())["clean"] for p in tmp_path.glob("reports/rank-*")] == [
+        True
+    ] * 2
 
 
 SPAWN = """

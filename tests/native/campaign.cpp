@@ -65,6 +65,7 @@ class Schedule {
     for (Subject& subject : subjects_) prepare(subject);
     std::vector<std::thread> meddlers;
     for (Subject& subject : subjects_) meddle(subject, meddlers);
+    for (Subject& subject : subjects_) use(subject, meddlers);
 
     grace_ = below(3) * 0.06;
     Deadline deadline = deadlineAfter(kTimeout);
@@ -123,6 +124,20 @@ class Schedule {
         if (action <= 1) comm->disown();  // What collecting the Python object does.
       });
     }
+  }
+
+  // A thread that makes calls of its own on the handle, as the block of abort_after does.
+  void use(Subject& subject, std::vector<std::thread>& threads) {
+    if (subject.created || subject.disowned || !api_.abortsInTwoPhases() || below(3)) return;
+    threads.emplace_back([comm = subject.comm, fake = subject.fake, calls = below(60)] {
+      if (!comm->beginUse()) return;
+      for (int call = 0; call < calls; ++call) {
+        int device = 0;
+        ncclCommCuDevice(fake, &device);
+        std::this_thread::sleep_for(milliseconds(2));
+      }
+      comm->endUse(pthread_self());
+    });
   }
 
   void request(Subject& subject) {

@@ -10,7 +10,7 @@ import nccl_teardown as nt
 from nccl_teardown._base import timing as t
 
 PACKAGE = Path(nt.__file__).parent
-LAYERS = ("_base", "_diagnosis", "_torch", "_world", "_job", "integrations")
+LAYERS = ("_base", "_diagnosis", "_torch", "_world", "_job", "_recovery", "integrations")
 SOURCES = {
     str(path.relative_to(PACKAGE)): path.read_text()
     for layer in LAYERS

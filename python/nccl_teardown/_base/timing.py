@@ -48,8 +48,9 @@ GLOO_MOMENT = 0.5  # Gloo drains after the verdict, and gets this even if the ve
 GLOO_PATIENCE = 2.0  # A rank whose own Gloo work is done waits this long for its peers' to end.
 GLOO_CLOSING_RECEIVE = 0.001  # The shortest timeout that Gloo takes for one.
 GRAPH_RESET = 0.5  # A slower reset goes on beside the rest, which it may be waiting for.
-GRAPH_PATIENCE = 2.0  # At the exit, a free that takes several NCCL polls may wait for a CUDA graph.
+GRAPH_PATIENCE = 2.0  # A free that takes several NCCL polls may wait for a CUDA graph.
 GRAPH_SHARE = 0.5  # A program that goes on may need its graphs, so frees get this part of the time.
+UNKNOWN_GRAPH = 2.0  # After GRAPH_PATIENCE, for a subgroup's free while some other graph is alive.
 HEAP_WALK = 1e-7  # For each allocated block, the time that the search for graphs may hold the GIL.
 STOCK_PATIENCE = 2.0  # A peer is missing this long before we look for it in torch's own destroy.
 PEER_LOOK = 0.25  # Between looks for such peers, and for peers that are not guarded.
@@ -62,6 +63,10 @@ LOG_LEVEL_LOCK = 1.0  # For another thread to restore torch's log level, which t
 EXCEPTION_GRACE = 2.0  # For work in flight when a patched call comes during an exception.
 # This alone comes on top of `timeout`, and only if the teardown's own thread is stuck in torch.
 BACKSTOP = 0.25
+
+# The blocks of abort_after.
+
+BLOCK_LOOK = 0.05  # Between looks for an error on their targets, and at torch's records of work.
 
 # The monitor.
 
@@ -105,6 +110,9 @@ FAREWELL_LOOK = 0.5  # The longest pause between looks at whether any rank is st
 NODE_LEAD = 2.0  # For a rank that is ready to exit to do so, and for its agent to notice.
 PARENT_LOOK = 0.2  # Between a checkpoint writer's looks at whether its rank is still there.
 VICTIM_DELAY = 2.0  # torchrun blames the earliest error file, and reads whole seconds.
+RAW_PATIENCE = (
+    5.0  # Once every rank has finished, for the work of communicators that are left open.
+)
 QUICK_HOOK = 0.05  # Even with no time left, a hook that needs none gets to end.
 STUCK_DEVICE = 2.0  # After a failure, a device that is busy this long is waiting for a peer.
 STILL_THREAD = 0.5  # Of that, the part before the device is asked, which can spoil a capture.
@@ -163,6 +171,12 @@ def worst_destroy(timeout: float, peer_timeout: float = 0, hooks: float = 0) -> 
     """`destroy_process_group`. A raw communicator's `destroy`, `abort` and `teardown` take
     `timeout` alone. `install`, `before_teardown` and `track` do not wait."""
     return hooks + peer_timeout + timeout + BACKSTOP
+
+
+def worst_abort_after(timeout: float) -> float:
+    """From the end of a block whose targets are aborted. Other threads' blocks get a moment to
+    end."""
+    return 2 * WAKING_THREAD + DEVICE_LOOK + worst_destroy(timeout) + BACKSTOP
 
 
 def worst_release() -> float:

@@ -13,6 +13,7 @@ from .._base.arguments import Budget, Seconds
 from .._base.clock import Clock
 from .._base.stop import Cause
 from .._errors import NcclError, NcclResult
+from .._job import process
 from .._report import Report, Result, TextEnum, log_escalations
 from . import owners
 from .closing import Closing
@@ -50,7 +51,8 @@ class Communicator:
     """Owns one ncclComm_t. Make it with `adopt` or `create`.
 
     Any thread may call any method, and none blocks past its `timeout`. Finish enqueueing work on
-    the handle before its teardown begins. Collecting an open communicator warns and leaks it.
+    the handle before its teardown begins. Collecting an open communicator warns and leaks it. One
+    that is made under a guard or the runner is aborted at the end of that job, if it is still open.
     """
 
     _native: _core.Communicator
@@ -65,6 +67,8 @@ class Communicator:
     def _wrap(cls, native: _core.Communicator, library: _core.Library, name: str) -> Communicator:
         self = object.__new__(cls)
         self._native, self._library, self.name = native, library, name
+        now = process.current()
+        now.communicators.add(self, now.jobs)
         return self
 
     @classmethod
@@ -170,7 +174,22 @@ class Communicator:
 
     def _begin(self, mode: str, error: BaseException | None, grace: float) -> Closing:
         self._cause = self._cause or arguments.cause_to_abort(mode, error)
+        process.current().communicators.discard(self)
         return Closing(self._native, self.name, mode, self._cause, grace)
+
+    def _abort_for(self, cause: Cause) -> Closing:
+        self._cause = self._cause or cause
+        return self._begin("abort", None, 0)
+
+    def _is_usable(self) -> bool:
+        """One that is still joining has no work, and may be impossible to abort."""
+        try:
+            return bool(self._native.handle())
+        except RuntimeError:
+            return False
+
+    def _synchronize(self) -> bool:
+        return self._native.synchronize()
 
     def _close(self, mode: str, budget: Budget) -> Result:
         deadline = Clock().after(budget.timeout)

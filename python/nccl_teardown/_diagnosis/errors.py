@@ -57,7 +57,9 @@ def classify(error: BaseException) -> tuple[str, BaseException]:
 
 def reads_as_cause(text: str) -> bool:
     """For an error of which only its one line is left."""
-    others = r"(PeerFailed|Teardown|DiscardedWork)Error|KeyboardInterrupt|SystemExit: (143|129)$"
+    others = (
+        r"(PeerFailed|Teardown|DiscardedWork|Aborted)Error|KeyboardInterrupt|SystemExit: (143|129)$"
+    )
     return bool(text) and not (
         re.match(others, text) or _TIMEOUT.search(text) or _SYMPTOM.search(text)
     )

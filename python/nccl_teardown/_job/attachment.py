@@ -24,6 +24,7 @@ def _patch_torch(process: Process, patches: Patches) -> None:
     destroy = patched_destroy.destroy_process_group
     process.torch.watch_groups(patches, destroy, lambda: current().world_changed())
     process.torch.watch_async_saves(patches, _save_started)
+    process.torch.watch_captures(patches, lambda: current().torch.captures)
     take_over_watchdog(process, patches, lambda: None)
     patches.wrap(BaseProcess, "start", lambda *call: current().aftermath.writers.start(*call))
 

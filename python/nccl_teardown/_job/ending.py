@@ -12,13 +12,45 @@ from .._base.arguments import Modes, Seconds
 from .._base.stop import Cause
 from .._diagnosis.errors import is_own_loss
 from .._errors import describe
-from .._report import Diagnosis, DiagnosisKind, HookResult, Reason, Report, log, lost_saves
+from .._report import (
+    Diagnosis,
+    DiagnosisKind,
+    HookResult,
+    Reason,
+    Report,
+    log,
+    log_escalations,
+    lost_saves,
+)
+from .._world.apart import ApartTeardown, joined
 from .._world.request import Hooks, Request
 from .._world.teardowns import Ending
 from .process import Process, current
+from .sweep import Sweep
 
 
-def end(process: Process, request: Request) -> Ending:
+def _sweep_for(process: Process, request: Request, ending_job: object) -> Sweep | None:
+    is_due = request.whole_world and request.users is None and process.options is not None
+    if not (is_due and (usable := process.communicators.usable())):
+        return None
+    own = [comm for comm in process.communicators.made_during(ending_job) if comm in usable]
+    error = None if request.error is None else Cause(Reason.ERROR, describe(request.error))
+    return Sweep(process.context, usable, own, error, process.hooks.still_running)
+
+
+def _swept(process: Process, request: Request, sweep: Sweep) -> Ending:
+    if not sweep.has_begun:  # There is no world, or another call is tearing it down.
+        end = process.clock.after(request.budget.timeout)
+        if request.error is None and request.mode != "abort":
+            sweep.clear_the_way(end.within(request.budget.grace), process.stop_signal())
+        sweep.start_frees(end)
+    # The exit frees them anyway.
+    report = sweep.report(timing.ABORT_RESERVE if request.at_exit else timing.FOREVER)
+    log_escalations(report)
+    return Ending(report, discarded=sweep.discarded)
+
+
+def end(process: Process, request: Request, ending_job: object = None) -> Ending:
     """Runs the hooks if the request is for the world, and then tears its groups down."""
     began = process.clock.now()
     process.watch_exit()
@@ -33,7 +65,18 @@ def end(process: Process, request: Request) -> Ending:
     world = process.world()  # Only now, since a hook may have ended it.
     leaks = process.context.leaks
     ending = Ending(Report(earlier_leaks=leaks.count(), doomed=leaks.doomed))
-    if world is not None:
+    sweep = _sweep_for(process, request, ending_job)
+    named = [*(request.groups or ()), *request.apart]
+    if request.whole_world or any(map(process.torch.is_of_mesh, named)):
+        process.torch.clear_mesh_caches()
+    device = process.device() if request.apart else None
+    apart = [
+        ApartTeardown(process.context, process.handover, request, group, device)
+        for group in request.apart
+    ]
+    del named
+    if world is not None and (request.groups is None or request.groups or not apart):
+        request = dataclasses.replace(request, companions=sweep)
         guarded = request.whole_world and process.options is not None
         if guarded and request.error is not None:
             own = Cause(Reason.ERROR, describe(request.error), world.rank)
@@ -43,6 +86,14 @@ def end(process: Process, request: Request) -> Ending:
         ending = world.tear_down(request, process.hooks.still_running)
         if guarded and world.peers and (first := world.peers.aborted_over()):
             process.aftermath.suspect(world, first)
+    others = [teardown.wait() for teardown in apart]
+    raw = [] if sweep is None else [_swept(process, request, sweep)]
+    ending = joined(ending, others + raw)
+    ending.report.rank = None if world is None else world.rank
+    for job in process.jobs:
+        job.note_results([result for part in raw for result in part.report.results])
+    if world is not None:
+        world.discarded = world.discarded or ending.discarded
     if world is not None and request.whole_world:
         if request.hooks is Hooks.PUT_OFF:
             well = request.error is None and not world.usable.has_failed
@@ -88,6 +139,8 @@ def destroy_process_group(
     wake_proxies: bool = False,
 ) -> Report:
     """Tears down one torch process group, a sequence of them, or the world, within `timeout`.
+
+    A group need not be in torch's registry. A bare backend or a DeviceMesh can stand for groups.
 
     A group is destroyed if all its members arrive within `grace` with their work done and ask for
     that; otherwise all of them abort it. `mode` is "auto", "destroy", "abort", or a mapping from

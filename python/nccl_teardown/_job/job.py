@@ -13,7 +13,7 @@ from .._base import arguments
 from .._base.background_call import BackgroundCall
 from .._base.clock import Latch
 from .._errors import TeardownError, exit_code, underlying
-from .._report import HookResult, Report, log, lost_saves
+from .._report import HookResult, Report, Result, log, lost_saves
 from .._world.request import Hooks, Request
 from .._world.world import World
 from . import attachment
@@ -96,6 +96,9 @@ class Job:
     def note_hook(self, result: HookResult) -> None:
         self._record.note_hook(result)
 
+    def note_results(self, results: list[Result]) -> None:
+        self._record.note_communicators(results)
+
     def show_with(self, show: Callable[[int | None, BaseException], object]) -> None:
         self._show = show
 
@@ -160,12 +163,12 @@ class Job:
         if breakage := process.watchdog.breakage():
             world = process.last_world()
             raise (world and world.failure_elsewhere()) or TeardownError(breakage.cause.detail)
-        self._tear_down(None)
+        discarded = self._tear_down(None)
         self._raise_if_preempted()
         if (world := process.last_world()) and (failure := world.failure_elsewhere(wait=True)):
             raise failure
-        if world is not None and world.discarded:
-            raise DiscardedWorkError(f"{world.discarded}, so the job has not succeeded")
+        if discarded := discarded or (world.discarded if world else ""):
+            raise DiscardedWorkError(f"{discarded}, so the job has not succeeded")
         # With "report", nothing ends the ranks that are blocked, except the launcher after this.
         reports = self.options.on_peer_failure == "report"
         if world is not None and reports and (summary := world.left_peers_blocked()):
@@ -189,7 +192,8 @@ class Job:
         self._tear_down(None if world and world.failure_elsewhere() is not None else error)
         process.aftermath.wait_for_saves(world, exiting=self.owns_process)
 
-    def _tear_down(self, error: BaseException | None) -> None:
+    def _tear_down(self, error: BaseException | None) -> str:
+        """Returns what work was lost, if any was."""
         options = self.options
         request = Request.checked(
             self.process.torch,
@@ -204,7 +208,7 @@ class Job:
         request = dataclasses.replace(
             request, at_exit=self.owns_process, stay_registered=before_atexit
         )
-        end(self.process, request)
+        return end(self.process, request, self).discarded
 
     def _close(self, error: BaseException | None) -> SystemExit | None:
         process = self.process

@@ -22,6 +22,7 @@ class JobReport:
         self._world: World | None = None
         self._past_leaks: list[Result] = []
         self._past_notes: list[str] = []
+        self._communicators: list[Result] = []
         self._leaks_before = process.context.leaks.count()
         world = process.world()
         self._before = Report() if world is None else world.teardowns.report()
@@ -39,6 +40,9 @@ class JobReport:
 
     def note_hook(self, result: HookResult) -> None:
         self._hooks[id(result)] = result
+
+    def note_communicators(self, results: list[Result]) -> None:
+        self._communicators += results
 
     def hooks(self) -> list[HookResult]:
         """A hook that was skipped, and has since run or been removed, is not listed as skipped."""
@@ -65,7 +69,8 @@ class JobReport:
             state = (Outcome.ABANDONED, Reason.PROCESS_EXIT, 0.0, "freed by the end of the process")
             results = [result for result in results if result.name not in live]
             results += [Result(name, "auto", *state, *live[name]) for name in sorted(live)]
-        report.results, report.hooks = self._past_leaks + results, self.hooks()
+        report.results = self._past_leaks + results + self._communicators
+        report.hooks = self.hooks()
         report.notes = list(dict.fromkeys(self._past_notes + last.notes))
         report.seconds, report.phases = last.seconds, last.phases
         report.earlier_leaks = min(self._leaks_before, process.context.leaks.count())

@@ -15,7 +15,7 @@ from .._base.patching import Patches, PatchSets
 from .._base.stop import StopSignal
 from .._diagnosis.errors import is_own_loss
 from .._errors import describe, traceback_of, underlying
-from .._report import HookResult, lost_saves
+from .._report import HookResult, Result, lost_saves
 from .._torch.registries import Group
 from .._world.context import Context
 from .._world.handover import Handover
@@ -28,6 +28,7 @@ from .hooks import Hook, Work
 from .options import Options
 from .signals import SigtermHandler
 from .stalls import StallWatch
+from .sweep import OpenCommunicators
 from .watchdog import Breakage, Watchdog
 
 _INTEGRATION = "integration "
@@ -42,6 +43,7 @@ class OpenJob(Protocol):
     def note_world(self, world: World) -> None: ...
     def note_evidence(self, world: World) -> None: ...
     def note_hook(self, result: HookResult) -> None: ...
+    def note_results(self, results: list[Result]) -> None: ...
     def claim_end_from_side(self) -> bool: ...
     def end_in_deadlock(self, error: BaseException) -> None: ...
     def conclude_from_side(self, error: BaseException) -> None: ...
@@ -61,6 +63,7 @@ class Process:
         self.exit = ExitStatus(context.system, self.hooks.not_run)
         self.sigterm = SigtermHandler(context, self.exit, self.device, self.hooks.awaits_save)
         self.handover, self.watchdog = Handover(context), Watchdog(context)
+        self.communicators = OpenCommunicators()
         self.aftermath: Aftermath = Aftermath(
             context, self.hooks, self.exit, lambda: self.options, self.watchdog
         )
@@ -150,6 +153,7 @@ class Process:
             if (past := self._last_world) is not None:
                 past.group_unregistered()
         elif self.options is not None:
+            self.torch.clear_mesh_caches()
             self._supervise()
 
     def _supervise(self) -> None:
@@ -265,6 +269,7 @@ class Process:
                 # The patches must stay, or torch's own destroy would free these again.
                 self._installed = self._installed or job.options
             self._jobs = tuple(other for other in self._jobs if other is not job)
+            self.communicators.job_closed(job)
             self._unpatch_if_idle()
 
     def install(

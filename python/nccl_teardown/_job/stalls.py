@@ -69,6 +69,8 @@ class StallWatch:
         return True
 
     def _is_blocked(self, thread: threading.Thread) -> bool:
+        if self._context.blocks.hold(thread):
+            return False
         place = self._system.place_of(thread)
         if place.module.startswith("torch.distributed"):
             self._clock.after(timing.STILL_THREAD).wait(*self._over)

@@ -124,7 +124,7 @@ class Watchdog:
     def _find(self, *, everywhere: bool) -> Breakage | None:
         for quiet, freed in tuple(self._watched.values()):
             trouble = (everywhere or not quiet.is_watched_natively) and quiet.trouble()
-            if trouble and not freed.is_set:
+            if trouble and not (self._context.blocks.cover(quiet.backend) or freed.is_set):
                 self._note_dump(quiet)
                 return Breakage(Cause(Reason.NCCL_ERROR, trouble, group=quiet.name), freed)
         return None

@@ -12,6 +12,7 @@ from .._base.patching import Function, Patches
 from .._errors import describe
 from .._report import log
 from . import registries, stores
+from .graphs import Captures
 from .registries import C10D, Backend, Store
 
 _SAVERS = {
@@ -87,6 +88,29 @@ def watch_frees(patches: Patches, freeing: Callable[[list[Backend]], None]) -> N
         for name, make in (("abort", for_abort), ("shutdown", for_shutdown)):
             if name in vars(owner):
                 patches.replace(owner, name, make)
+
+
+def watch_captures(patches: Patches, captures: Callable[[], Captures]) -> None:
+    """Tells `captures()` of the beginning and the end of each CUDA graph's capture."""
+
+    def begin(original: Function, graph: Any, *args: Any, **kwargs: Any) -> Any:
+        with _kept_from_torch("follow a graph's capture"):
+            captures().begun(graph)
+        return original(graph, *args, **kwargs)
+
+    def end(original: Function, graph: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(graph, *args, **kwargs)
+        with _kept_from_torch("follow a graph's capture"):
+            captures().ended(graph)
+        return result
+
+    def attach(module: ModuleType) -> None:
+        patches.wrap(module.CUDAGraph, "capture_begin", begin)
+        for name in ("capture_end", "capture_end_post"):
+            if hasattr(module.CUDAGraph, name):
+                patches.wrap(module.CUDAGraph, name, end)
+
+    patches.when_imported("torch.cuda.graphs", attach)
 
 
 def watch_async_saves(patches: Patches, started: Callable[[Any], None]) -> None:

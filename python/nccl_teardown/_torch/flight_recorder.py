@@ -98,6 +98,10 @@ class Records:
         entries = [entry for found in lists for entry in _without_batches(found)]
         return list(filter(self._is_current, entries)), whole
 
+    def groups_on_record(self) -> set[str]:
+        """The names of the NCCL groups that have an entry. Can block for ever."""
+        return {entry["process_group"][0] for entry in self.history(nccl=True)[0]}
+
     def pending_work(self) -> dict[str, str]:
         """The first unfinished operation of each group that has one, by the group's name. Can
         block for ever."""
@@ -111,24 +115,37 @@ class Records:
         return pending
 
 
+def _active_gloo() -> tuple[list[Entry], bool]:
+    """The pending entries, and whether anything is being recorded."""
+    try:
+        dump = json.loads(_gloo_dump(True))
+    except (AttributeError, TypeError, RuntimeError):  # Not in this version.
+        dump = {}
+    return [e for e in dump.get("entries", []) if not e["retired"]], bool(dump.get("pg_status"))
+
+
+def pending_gloo_collectives() -> set[str]:
+    """The names of the groups that have one."""
+    return {entry["process_group"][0] for entry in _active_gloo()[0] if not entry["is_p2p"]}
+
+
 def idle_gloo_groups(targets: Sequence[Target]) -> set[str]:
     """The keys of those that have no Gloo work on record that is pending.
 
     A send or a receive counts until it has been waited for. Not every version records them.
     """
-    try:
-        dump = json.loads(native()._dump_fr_trace_json(True, True))
-    except (AttributeError, TypeError, RuntimeError):  # Not in this version.
-        dump = {}
-    pending = (e for e in dump.get("entries", []) if not e["retired"])
+    pending, recording = _active_gloo()
     busy = {entry["process_group"][0] for entry in pending}
-    recording = bool(dump.get("pg_status"))
     return {
         target.key
         for target in targets
         for kind, backend in target.backends
         if kind is Kind.GLOO
-        and (target.name not in busy if recording else not backend._get_sequence_number_for_group())
+        and (
+            target.name not in busy
+            if recording and target.is_registered
+            else not backend._get_sequence_number_for_group()
+        )
     }
 
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import sys
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
 from .._base import timing
+from . import registries
+from .registries import Group
+from .target import Kind
 
 
 def checked(graphs: object) -> list[Any]:
@@ -25,19 +28,56 @@ def live(seconds: float) -> list[Any] | None:
     """Walks the whole heap with the GIL held. None if that could take longer than `seconds`."""
     if sys.getallocatedblocks() * timing.HEAP_WALK > seconds:
         return None
-    classes = [sys.modules["torch"].cuda.CUDAGraph]
+    classes = [sys.modules["torch"].cuda.CUDAGraph] if "torch" in sys.modules else []
     for known in classes:
         classes += known.__subclasses__()
     return [item for item in gc.get_referrers(*classes) if type(item) in classes]
 
 
+def _is_captured(graph: Any) -> bool:
+    try:
+        graph.pool()
+    except RuntimeError:
+        return False
+    return True
+
+
 def any_captured(seconds: float) -> bool:
     """Whether a graph is alive that has been captured, and not reset."""
-    for graph in live(seconds) or ():
-        with contextlib.suppress(RuntimeError):
-            graph.pool()
-            return True
-    return False
+    return any(map(_is_captured, live(seconds) or ()))
+
+
+def _counts() -> dict[Group, int]:
+    return {
+        group: backend._get_sequence_number_for_group()
+        for group in registries.groups()
+        for backend in registries.backends_of(group)
+        if Kind.of(backend).is_nccl
+    }
+
+
+class Captures:
+    """Which graph has captured a collective of which group. The seam owns it, and it keeps neither
+    alive. Any thread may call."""
+
+    def __init__(self) -> None:
+        self._before = weakref.WeakKeyDictionary[Any, weakref.WeakKeyDictionary[Group, int]]()
+        self._held = weakref.WeakKeyDictionary[Any, weakref.WeakSet[Group]]()
+
+    def begun(self, graph: Any) -> None:
+        self._before[graph] = weakref.WeakKeyDictionary(_counts())
+
+    def ended(self, graph: Any) -> None:
+        if (before := self._before.pop(graph, None)) is not None:
+            used = (group for group, count in _counts().items() if count != before.get(group, 0))
+            self._held[graph] = weakref.WeakSet(used)
+
+    def holders(self, groups: Iterable[Group]) -> list[Any]:
+        listed, known = list(groups), [ref() for ref in self._held.keyrefs()]
+        held = [(graph, self._held.get(graph, ())) for graph in known if graph is not None]
+        return [
+            graph for graph, own in held if any(g in own for g in listed) and _is_captured(graph)
+        ]
 
 
 def reset(graphs: Iterable[Any]) -> None:

@@ -7,7 +7,7 @@ import sys
 
 
 def is_rocm() -> bool:
-    return bool(sys.modules["torch"].version.hip)
+    return "torch" in sys.modules and bool(sys.modules["torch"].version.hip)
 
 
 def path_of(name: str) -> str:

@@ -6,6 +6,7 @@ used where they exist.
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -79,6 +80,42 @@ def is_group(value: object) -> bool:
     return C10D in sys.modules and isinstance(value, c10d().ProcessGroup)
 
 
+def is_backend(value: object) -> bool:
+    return C10D in sys.modules and isinstance(value, native().Backend)
+
+
+def is_registered(group: Group) -> bool:
+    return group in registry("pg_map")
+
+
+def owner_of(backend: Backend, groups: Iterable[Group]) -> Group | None:
+    """The one of `groups`, or else of the registered groups, that has this backend."""
+    backend = getattr(backend, "wrapped_pg", backend)
+    candidates = filter(is_group, (*groups, *registry("pg_map")))
+    return next((g for g in candidates if any(b is backend for b in backends_of(g))), None)
+
+
+def resolve(name: str) -> Group | None:
+    try:
+        return native()._resolve_process_group(name)
+    except RuntimeError:
+        return None
+
+
+def _own_name(group: Group) -> str:
+    try:
+        return str(getattr(group, "group_name", ""))
+    except RuntimeError:  # It has none.
+        return ""
+
+
+def was_unregistered(group: Group) -> bool:
+    """Whether torch made it, and has since destroyed or aborted it."""
+    name, described = _own_name(group), getattr(group, "group_desc", "")
+    is_torchs = described in ("undefined", "default_pg") or re.fullmatch(r"\d+|[0-9a-f]{40}", name)
+    return bool(name and described and is_torchs) and resolve(name) is not group
+
+
 def is_non_member(value: object) -> bool:
     """Whether it is what new_group returns on a rank that is not in the group."""
     return (
@@ -100,7 +137,9 @@ def description_of(group: Group) -> str:
 
 
 def name_of(group: Group) -> str:
-    return str(registry("pg_names")[group])
+    """A group that torch did not make may have none, and is then called by its class."""
+    name = registry("pg_names").get(group) or _own_name(group)
+    return str(name or f"{type(group).__name__} at {id(group):#x}")
 
 
 def ranks_of(group: Group) -> list[int]:
@@ -109,7 +148,9 @@ def ranks_of(group: Group) -> list[int]:
 
 
 def backends_of(group: Group) -> list[Backend]:
-    """Empty for a group that is implemented in Python."""
+    """Empty for a group that is implemented in Python. A bare backend is its own."""
+    if not hasattr(group, "_get_backend") and is_backend(group):
+        return [getattr(group, "wrapped_pg", group)]
     found = {}
     for device in need(group, "_device_types"):
         backend = need(group, "_get_backend")(device)
@@ -133,6 +174,8 @@ def forget(doomed: Iterable[Group], *, whole_world: bool) -> list[object]:
             module._world.comms[:] = [c for c in module._world.comms if c not in comms]
             held += comms
         name = registry("pg_names").get(group)
+        if name is None and (own := _own_name(group)) and resolve(own) is group:
+            name = own
         held += [registry(table).pop(group, None) for table in _BY_GROUP]
         held.append(recorders.pop(group, None))
         for tagged in registry("tags_to_pg").values():

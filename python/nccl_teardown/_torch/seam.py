@@ -14,12 +14,22 @@ from . import (
     flight_recorder,
     gloo,
     graphs,
+    handles,
+    meshes,
     nccl,
     observation,
+    probe,
     registries,
     stock_peers,
 )
-from .stores import WorldStore, has_other_clients, with_prefix
+from .stores import (
+    WorldStore,
+    another_client,
+    has_other_clients,
+    has_own_store,
+    launchers_store,
+    with_prefix,
+)
 from .target import Target
 from .watchdogs import Watchdogs
 
@@ -31,6 +41,15 @@ class Torch:
     groups = staticmethod(registries.groups)
     name_of = staticmethod(registries.name_of)
     is_group = staticmethod(registries.is_group)
+    is_backend = staticmethod(registries.is_backend)
+    is_registered = staticmethod(registries.is_registered)
+    owner_of = staticmethod(registries.owner_of)
+    backends_of = staticmethod(registries.backends_of)
+    is_gone = staticmethod(handles.is_gone)
+    is_mesh = staticmethod(meshes.is_mesh)
+    groups_of_mesh = staticmethod(meshes.groups_of)
+    is_of_mesh = staticmethod(meshes.is_of_mesh)
+    clear_mesh_caches = staticmethod(meshes.clear_caches)
     is_non_member = staticmethod(registries.is_non_member)
     is_communicating = staticmethod(registries.is_communicating)
     check_support = staticmethod(registries.check_support)
@@ -45,11 +64,17 @@ class Torch:
 
     store_of = staticmethod(WorldStore.of)
     has_other_clients = staticmethod(has_other_clients)
+    has_own_store = staticmethod(has_own_store)
+    launchers_store = staticmethod(launchers_store)
+    another_client = staticmethod(another_client)
     with_prefix = staticmethod(with_prefix)
 
     bind = staticmethod(devices.bind)
     try_to_bind = staticmethod(devices.try_to_bind)
     synchronize = staticmethod(devices.synchronize_all)
+    mark_work = staticmethod(_core.WorkMark.record)
+    mark_current_stream = staticmethod(probe.mark_current_stream)
+    is_capturing = staticmethod(probe.is_capturing)
     device_is_dead = staticmethod(devices.is_dead)
     was_aborted = staticmethod(flight_recorder.was_aborted)
     recorded_error = staticmethod(flight_recorder.recorded_error)
@@ -70,6 +95,7 @@ class Torch:
     watch_groups = staticmethod(attachment.watch_groups)
     watch_new_groups = staticmethod(attachment.watch_new_groups)
     watch_frees = staticmethod(attachment.watch_frees)
+    watch_captures = staticmethod(attachment.watch_captures)
     watch_async_saves = staticmethod(attachment.watch_async_saves)
     watch_init = staticmethod(attachment.watch_init)
 
@@ -77,6 +103,7 @@ class Torch:
         # Held while torch's C++ log level, which is one for the process, is changed.
         self.log_level_lock = threading.Lock()
         self.watchdogs, self.records = Watchdogs(), flight_recorder.Records()
+        self.probe, self.captures = probe.Probes(), graphs.Captures()
         self._current_device = devices.CurrentDevice()
 
     def current_device(self, training_device: int | None = None) -> int | None:
@@ -84,6 +111,9 @@ class Torch:
 
     def pending_work(self) -> dict[str, str]:
         return self.records.pending_work()
+
+    def revocable(self, targets: Sequence[Target]) -> list[int] | None:
+        return handles.revocable(self.records, targets)
 
     def group_states(
         self, targets: Sequence[Target], idle: bool, gloo_before: int | None

@@ -42,7 +42,9 @@ def _address_of(store: Store) -> object:
 def has_own_store(group: Group) -> bool:
     """Such a group can have members in another world, who take no part in this one's end."""
     known = registries.registry("pg_map")
-    own, worlds = known[group][1], known[registries.world()][1]
+    if group not in known or (world := registries.world()) is None:
+        return True
+    own, worlds = known[group][1], known.get(world, (None, None))[1]
     return own is not None and worlds is not None and _address_of(own) != _address_of(worlds)
 
 
@@ -56,13 +58,25 @@ def has_other_clients(server: Store) -> bool:
     return count > 1
 
 
+def launchers_store(store: Store) -> Store | None:
+    """The client under `store`, if its server is torchrun's and so outlives the ranks."""
+    return base_of(store) if WorldStore(store).is_launchers else None
+
+
+def another_client(base: Store) -> Store:
+    """For a TCPStore. Can block for ever."""
+    limit = timedelta(seconds=timing.CONNECT_LIMIT)
+    return registries.native().TCPStore(base.host, base.port, timeout=limit, wait_for_workers=False)
+
+
 def is_local(own: str, peer: str) -> bool:
     """Whether the two ends of a connection, by their addresses, are on one machine."""
     return own == peer or peer.removeprefix("::ffff:").startswith("127.")
 
 
 class WorldStore:
-    """The store that torch gave one world. Holding this keeps its server or its file alive.
+    """The store of one world, or of one group that has its own. Holding this keeps its server or
+    its file alive.
 
     Any thread may call. Only `connect` can block, and it can block for ever.
     """
@@ -89,10 +103,12 @@ class WorldStore:
 
     @classmethod
     def of(cls, world: Group) -> WorldStore | None:
-        """None for the backends that meet without a store."""
+        """None for the backends that meet without a store, and for a bare backend, which does not
+        tell its own."""
         # shrink_group makes its new group the default before it registers it.
-        backend, store = registries.registry("pg_map").get(world) or ("", world.get_group_store())
-        return cls(store) if is_used_by(backend) else None
+        own = getattr(world, "get_group_store", lambda: None)
+        backend, store = registries.registry("pg_map").get(world) or ("", own())
+        return cls(store) if store is not None and is_used_by(backend) else None
 
     def is_hosted_here(self) -> bool:
         port = self._address[1] if self._address and self._is_on_this_machine else None
@@ -122,18 +138,13 @@ class WorldStore:
         return call.value
 
     def _new_client(self) -> Store:
-        import torch.distributed as dist
-
-        assert self._address is not None
         if hasattr(self._shared, "clone"):
             return self._shared.clone()
         # torch 2.7 cannot clone, nor tell a store's prefix, so the ranks agree on a stand-in.
         if self._stand_in is None:
             proposal = f"nccl_teardown/{time.time_ns()}"
             self._stand_in = self._shared.compare_set(_STAND_IN_PREFIX, "", proposal).decode()
-        limit = timedelta(seconds=timing.CONNECT_LIMIT)
-        client = dist.TCPStore(*self._address, timeout=limit, wait_for_workers=False)
-        return with_prefix(self._stand_in, client)
+        return with_prefix(self._stand_in, another_client(base_of(self._shared)))
 
     def as_given_to_init(self, connection: Store) -> Store:
         """The store without the prefix that torch added for the world group."""

@@ -11,6 +11,8 @@ from .._base.ranks import pack
 from . import registries, stores
 from .registries import Backend, Group
 
+_NOT_OWN = ("torch", "pybind11_builtins", "builtins")
+
 
 class Kind(enum.Enum):
     """Told by class, since the name "nccl" means different backends in different versions."""
@@ -46,14 +48,16 @@ class Target:
     ranks: Sequence[int] = ()
     has_own_store: bool = False
     description: str = ""
+    is_registered: bool = True  # torch records the work of no other group under its name.
 
     @classmethod
     def of(cls, group: Group, mode: str) -> Target:
         name, ranks = registries.name_of(group), sorted(registries.ranks_of(group))
+        is_registered = registries.is_registered(group)
         key = hashlib.blake2b(repr((name, ranks)).encode(), digest_size=10).hexdigest()
         backends = [(Kind.of(backend), backend) for backend in registries.backends_of(group)]
         backends = backends or [(Kind.OTHER, group)]
-        more = (stores.has_own_store(group), registries.description_of(group))
+        more = (stores.has_own_store(group), registries.description_of(group), is_registered)
         return cls(group, name, key, len(ranks), mode, backends, ranks, *more)
 
     @property
@@ -63,6 +67,22 @@ class Target:
     @property
     def members(self) -> str:
         return pack(self.ranks)
+
+    @property
+    def uses_gloo(self) -> bool:
+        return any(kind is Kind.GLOO for kind, _ in self.backends)
+
+    @property
+    def cannot_be_freed(self) -> bool:
+        """True for a group in Python that torch did not make, and that has no way to end."""
+        if self.is_registered or self.backends[0][1] is not self.group:
+            return False
+        own = [
+            kind
+            for kind in type(self.group).__mro__
+            if kind.__module__.split(".")[0] not in _NOT_OWN
+        ]
+        return bool(own) and not any({"shutdown", "abort"} & vars(kind).keys() for kind in own)
 
     @property
     def uses_nccl(self) -> bool:

@@ -292,9 +292,9 @@ class Agreement:
         self._over.set(None)
         return all(deadline.wait(call.ended) for call in self._calls)
 
-    def sign_off_subgroups(self, deadline: Deadline) -> None:
+    def sign_off_subgroups(self, deadline: Deadline, *, lingers: bool) -> None:
         """The last member to do so deletes a ballot's keys. **This can block for ever.**"""
         if self.finish(deadline):
             for ballot in self._ballots:
-                if ballot.sign_off(still_reading=False):
+                if ballot.sign_off(still_reading=False, host_until=deadline if lingers else None):
                     ballot.delete()

@@ -10,6 +10,8 @@ from .._base.clock import Clock, Deadline
 from .._base.stop import Hurry
 from .._base.system import System
 from .._torch.seam import Torch
+from .blocks import Blocks
+from .claims import Claims
 
 
 class Leaks:
@@ -49,3 +51,5 @@ class Context:
     torch: Torch = field(default_factory=Torch)
     hurry: Hurry = field(default_factory=Hurry)
     leaks: Leaks = field(default_factory=Leaks)
+    claims: Claims = field(default_factory=Claims)
+    blocks: Blocks = field(default_factory=Blocks)

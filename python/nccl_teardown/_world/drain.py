@@ -98,7 +98,7 @@ class Drain:
         return errors, {
             target.key: _unfinished(target, pending.get(target.name))
             for target in self._targets
-            if target.name in pending or not pending or self._has_graphs
+            if target.name in pending or not (pending and target.is_registered) or self._has_graphs
         }
 
     def wait(

@@ -30,12 +30,20 @@ class _DeadContextError(Exception):
     """NCCL only logs the frees that fail on a dead context, and returns success."""
 
 
+class _NoWayError(Exception):
+    """The group has no backend, and no shutdown() or abort() of its own."""
+
+
 @dataclass(frozen=True)
 class _Free:
     key: str
     kind: Kind
     planned: Cause | None
     call: BackgroundCall[Cause | None] | None  # None if it is held back.
+
+
+def _leak(calls: list[BackgroundCall[Cause | None] | None], result: Result) -> Result | None:
+    return None if all(call and call.succeeded() for call in calls) else result
 
 
 class BackendFrees:
@@ -60,7 +68,9 @@ class BackendFrees:
         alone: bool = False,
         idle_gloo: Container[str] = (),
         keep_gloo_open: bool = False,
+        revokes: Sequence[Latch[float]] = (),
     ) -> None:
+        self._revokes = revokes
         self._alone, self._idle_gloo, self._keep_gloo_open = alone, idle_gloo, keep_gloo_open
         self._context, self._library, self._device = context, library, device
         self._grace_end, self._stop, self._hold_back = grace_end, stop, hold_back
@@ -69,6 +79,9 @@ class BackendFrees:
         # Each holds the time from which that backend's abort flag is up.
         self._flags = {id(b): Latch[Deadline]() for _, kind, b, c in steps if c and kind.is_nccl}
         self._frees: list[_Free] = []
+        for target in targets:
+            abort = any(cause for other, _, _, cause in steps if other is target)
+            context.claims.note_free(target, abort=abort)
         for target, kind, backend, cause in sorted(steps, key=lambda step: step[3] is None):
             call = None
             if not (hold_back and kind.is_nccl):
@@ -105,6 +118,8 @@ class BackendFrees:
                 keep_open=self._keep_gloo_open,
             )
         if kind is Kind.OTHER:
+            if target.cannot_be_freed:
+                raise _NoWayError
             torch.try_to_bind(self._device)
             if not abort:
                 torch.finalize_torchcomms(backend)
@@ -113,6 +128,8 @@ class BackendFrees:
         bound = getattr(target.group.bound_device_id, "index", None)
         device = self._device if bound is None else bound
         torch.try_to_bind(device)
+        for revoke in self._revokes:
+            self._context.clock.never().wait(revoke)
         begun = functools.partial(self._flag_is_up, backend, kind)
         if kind is Kind.NCCL2:
             torch.free_nccl2(backend, self._library, torch.log_level_lock, abort=abort, begun=begun)
@@ -134,10 +151,14 @@ class BackendFrees:
         """Takes no stop signal: the frees are what a stop leads to, and nothing can undo them."""
         return all(deadline.wait(free.call.ended) for free in self._frees if free.call)
 
-    def record_leaks(self) -> None:
-        for free in self._frees:
-            if free.call is None or not free.call.succeeded():
-                self._context.leaks.add(free.call)
+    def record_leaks(self, targets: Sequence[Target], results: Sequence[Result]) -> None:
+        for target, result in zip(targets, results, strict=True):
+            calls = [free.call for free in self._frees if free.key == target.key]
+            for call in calls:
+                if call is None or not call.succeeded():
+                    self._context.leaks.add(call)
+            if not result.released:
+                self._context.claims.note_leak(target, functools.partial(_leak, calls, result))
 
     def nccl_is_stuck(self) -> bool:
         return any(f.kind.is_nccl and f.call and not f.call.ended.is_set for f in self._frees)
@@ -158,6 +179,9 @@ class BackendFrees:
             outcome, cause = Outcome.ABANDONED, Cause(Reason.DEADLINE, detail)
         elif isinstance(call.error, _DeadContextError):
             outcome, cause = Outcome.FAILED, Cause(Reason.CALL_FAILED, DEAD_CONTEXT)
+        elif isinstance(call.error, _NoWayError):
+            detail = "it has no backend, and no shutdown() or abort() of its own"
+            outcome, cause = Outcome.FAILED, Cause(Reason.CALL_FAILED, detail)
         elif call.error is not None:
             detail = f"{method} raised {describe(call.error)}"
             outcome, cause = Outcome.FAILED, Cause(Reason.CALL_FAILED, detail)

@@ -16,6 +16,7 @@ from .._base.background_call import BackgroundCall
 from .._base.clock import Latch
 from .._base.patching import PatchSets
 from .._torch.registries import Store
+from . import attempts
 from .context import Context
 from .membership import Membership
 
@@ -40,15 +41,20 @@ class Handover:
         self._context, self._clock = context, context.clock
         self._patches = PatchSets()
         self._across_restarts = False
+        self._attempt: str | None = None
         self._marked: Latch[Any] | None = None
         self._last_file: tuple[str, int] | None = None  # Its path and size.
         self._release_server = Latch[None]()
 
     def enable(self, *, across_restarts: bool = False) -> None:
-        """`across_restarts` is safe only if every rank of the node asks for it before its init."""
+        """`across_restarts` is safe only if every rank asks for it before its init."""
         self._across_restarts |= across_restarts
         watch = self._context.torch.watch_init
         self._patches.apply({"init": lambda p: watch(p, self._await_deletion, self.build_world)})
+
+    @property
+    def is_on_every_rank(self) -> bool:
+        return self._across_restarts
 
     def disable(self) -> None:
         """Leaves the next init to torch alone."""
@@ -110,11 +116,12 @@ class Handover:
     def build_world(self, build: Callable[[Store], Any], store: Store, rank: int, size: int) -> Any:
         """Calls `build` with the store for the new world. Blocks as init_process_group does."""
         with_prefix = self._context.torch.with_prefix
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        # torchrun keeps its store across restarts. Only one node's ranks surely count them alike.
-        one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(size)
-        if self._across_restarts and attempt != "0" and one_node:
-            store = with_prefix(f"nccl_teardown/attempt-{attempt}", store)
+        self._context.torch.clear_mesh_caches()
+        if self._across_restarts and (base := self._context.torch.launchers_store(store)):
+            if self._attempt is None and attempts.may_be_restarted(size):
+                self._attempt = attempts.agree_on_prefix(self._context, base, rank, size)
+            if self._attempt is not None:
+                store = with_prefix(self._attempt, store)
         prefix = self._claim_prefix(store, rank, size)
         if prefix is None:
             return build(store)

@@ -187,3 +187,19 @@ class Membership:
 
     def note_verdict(self, verdict: Message) -> None:
         self._verdict.set(verdict)
+
+
+class GroupMembership(Membership):
+    """For one teardown of a group that has a store of its own. Nobody monitors that store, and it
+    lasts no longer than the group, so there is no seat to take and no news to post."""
+
+    def join(self) -> str:
+        self._epoch = "group"
+        self._news = self._news or News(self.clock, self.client, self._epoch)
+        return self._epoch
+
+    def tell_attendance(self) -> None:
+        pass
+
+    def post(self, action: Action, cause: Cause | None = None) -> Message:
+        return self.message(action, cause)

@@ -14,6 +14,7 @@ from .._errors import PeerFailedError, TeardownError, describe
 from .._report import Reason, log
 from .._torch.seam import Torch
 from .ballot import Ballot
+from .blocks import Blocks
 from .liveness import Liveness
 from .membership import WORLD, WORLD_VERDICT, Membership
 from .messages import Action
@@ -49,7 +50,9 @@ class Monitor:
         usable: StopSignal,
         standstill: Standstill,
         failed: Callable[[], None],
+        blocks: Blocks,
     ) -> None:
+        self._blocks = blocks
         self._failed = failed  # Called once the stop signal is set. It must not block.
         self._torch, self._standstill = torch, standstill
         # A rank that will start no more collectives: it is gone, or has finished too early.
@@ -212,7 +215,8 @@ class Monitor:
                 self.end_waits(Action.ABORT, cause)
             elif action is Action.SILENT and self.silent_peer() is None:
                 member.post(action, cause)
-        targets = [self._torch.target_of(group, "auto") for group in self._torch.groups()]
+        groups = [group for group in self._torch.groups() if not self._blocks.cover(group)]
+        targets = [self._torch.target_of(group, "auto") for group in groups]
         if finished := liveness.find_finished_peer(targets):
             self.departure.set(finished)
             self.end_waits(Action.ABORT, dataclasses.replace(finished, rank=None))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from .. import _core
 from .._base import timing
 from .._base.background_call import BackgroundCall
@@ -9,10 +11,16 @@ from .._base.clock import Deadline
 from .._base.library import proxy_waker
 from .._errors import describe
 from .._torch import graphs
+from .._torch.target import Target
 from .context import Context
 from .free import BackendFrees
 from .peers import Peers
 from .request import Request
+
+_UNKNOWN_GRAPH = (
+    "a live CUDA graph may hold this group. Its free goes on once that graph is reset or deleted; "
+    "pass graphs= to have it reset"
+)
 
 
 class Obstacles:
@@ -35,7 +43,13 @@ class Obstacles:
             request.at_exit,
         )
 
-    def wait_for(self, frees: BackendFrees, library: _core.Library | None, end: Deadline) -> None:
+    def wait_for(
+        self,
+        frees: BackendFrees,
+        targets: Sequence[Target],
+        library: _core.Library | None,
+        end: Deadline,
+    ) -> None:
         """Waits for the frees, and removes what it can of what holds them up."""
         wake = proxy_waker(library) if library and self._wakes else None
 
@@ -53,13 +67,31 @@ class Obstacles:
 
         past_polls = self._clock.after(timing.GRAPH_PATIENCE)
         patience = end.within(timing.GRAPH_SHARE * end.remaining())
-        if not wait(min(patience, past_polls) if self._at_exit else patience):
-            stuck = self._whole_world and frees.nccl_is_stuck()
-            if stuck and (live := self._torch.live_graphs(end.remaining())):
-                note = f"reset {len(live)} live CUDA graph(s); pass graphs= to save the wait"
-                self._notes.append(note)
-                self.reset_graphs(live, end)
-            wait(end)
+        if wait(min(patience, past_polls)):
+            return
+        # A graph that has captured one of these groups could never be replayed again anyway.
+        holders = self._torch.captures.holders(target.group for target in targets)
+        if holders and frees.nccl_is_stuck():
+            self._reset_live(holders, end)
+            if wait(end.within(timing.GRAPH_PATIENCE)):
+                return
+        if not self._whole_world:
+            if wait(end.within(timing.UNKNOWN_GRAPH)):
+                return
+            if frees.nccl_is_stuck() and self._torch.has_captured_graphs(end.remaining()):
+                self._notes.append(_UNKNOWN_GRAPH)
+                return
+        elif (
+            not wait(self._clock.after(0) if self._at_exit else patience) and frees.nccl_is_stuck()
+        ):
+            self._reset_live(self._torch.live_graphs(end.remaining()) or [], end)
+        wait(end)
+
+    def _reset_live(self, live: list[object], end: Deadline) -> None:
+        if live:
+            note = f"reset {len(live)} live CUDA graph(s); pass graphs= to save the wait"
+            self._notes.append(note)
+            self.reset_graphs(live, end)
 
     def reset_graphs(self, doomed: list[object], deadline: Deadline) -> None:
         def reset() -> None:

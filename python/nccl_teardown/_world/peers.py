@@ -22,12 +22,13 @@ from .context import Context
 from .farewell import Farewell
 from .finished import FinishedRank
 from .handover import Handover
-from .membership import EXPECTED, WORLD, Membership
+from .membership import EXPECTED, WORLD, GroupMembership, Membership
 from .messages import Action
 from .monitor import Monitor
 from .standstill import Standstill
 from .store_client import StoreClient
 
+_SETTLED_LOOKS = 4
 _ABORTED_EARLIER = Cause(Reason.PEER_ABORTED, "it had aborted this group earlier")
 
 
@@ -47,17 +48,20 @@ class Peers:
         training_place: Callable[[], Place | None] = lambda: None,
         device: Callable[[], int | None] = lambda: None,
         failed: Callable[[], None] = lambda: None,
+        membership: type[Membership] = Membership,
     ) -> None:
         self._clock, self._handover, self._stop = context.clock, handover, stop
         self._client = StoreClient(context.clock, store)
-        self.member = Membership(context.clock, context.system, self._client, rank, size)
+        self.member = membership(context.clock, context.system, self._client, rank, size)
         standstill = Standstill(self.member, context.torch, training_place, device)
-        self.monitor = Monitor(self.member, context.torch, stop, usable, standstill, failed)
+        self.monitor = Monitor(
+            self.member, context.torch, stop, usable, standstill, failed, context.blocks
+        )
         self.farewell, self.job_name = Farewell(self.member), store.job_name
         self._context, self._finished = context, Latch[FinishedRank]()
         # A group's name can come back after it is destroyed, and then needs a new ballot.
         self._rounds: Counter[str] = Counter()
-        self._aborted: set[str] = set()
+        self._aborted: dict[str, None] = {}
         self._left_open = weakref.WeakSet[Group]()
         self._leaving = Latch[BackgroundCall[None]]()
         self._closing = Latch[BackgroundCall[None]]()
@@ -85,7 +89,7 @@ class Peers:
 
     def note_aborted(self, keys: Iterable[str]) -> None:
         """Records subgroups that this rank did not destroy together with its peers."""
-        self._aborted.update(keys)
+        self._aborted.update(dict.fromkeys(keys))
 
     def note_left_open(self, targets: Iterable[Target]) -> None:
         """Records subgroups that this rank destroyed alone. Their Gloo connections stay open for as
@@ -100,14 +104,27 @@ class Peers:
 
     def earlier_objections(self, live: Iterable[str]) -> dict[str, Cause]:
         """A peer may still have such a group, and must not try to destroy it with the world."""
-        return dict.fromkeys(self._aborted.difference(live), _ABORTED_EARLIER)
+        return dict.fromkeys(self._aborted.keys() - set(live), _ABORTED_EARLIER)
+
+    def _forget_settled(self) -> None:
+        """A ballot is deleted once every member has torn its group down, and then no peer can still
+        have it. A server may abort groups for ever, so each call looks at the latest few. **This
+        can block for ever.**"""
+        for key in list(self._aborted)[-_SETTLED_LOOKS:]:
+            arrivals = self.member.key(f"group/{key}/{self._rounds[key]}/arrived")
+            if not self._client.has(arrivals):
+                self._aborted.pop(key, None)
 
     def leave_subgroups(self, agreement: Agreement, deadline: Deadline) -> Latch[float]:
         linger = deadline.within(timing.HOST_LINGER)
-        sign_off = BackgroundCall(
-            self._clock, "sign-off", lambda: agreement.sign_off_subgroups(linger)
-        )
-        return sign_off.ended
+
+        def sign_off() -> None:
+            # A group's own store can end with the group, before the other members have read it.
+            lingers = isinstance(self.member, GroupMembership) and self._client.is_hosted_here()
+            agreement.sign_off_subgroups(linger, lingers=lingers)
+            self._forget_settled()
+
+        return BackgroundCall(self._clock, "sign-off", sign_off).ended
 
     # The end of the world.
 
@@ -147,12 +164,22 @@ class Peers:
         """Starts this rank's last requests. The latch says when they are done."""
         linger = deadline.within(timing.HOST_LINGER)
         leaving = BackgroundCall(self._clock, "sign-off", lambda: self._sign_off(agreement, linger))
+        self._hand_over(leaving)
+        return leaving.ended
+
+    def prepare_next_init(self) -> None:
+        """For a world that torch's own abort has ended. Never blocks."""
+        if self._handover.is_on_every_rank:
+            self._hand_over(
+                BackgroundCall(self._clock, "mark", lambda: self._handover.mark(self.member))
+            )
+
+    def _hand_over(self, leaving: BackgroundCall[None]) -> None:
         self._leaving.set(leaving)
         self._handover.expect_mark(leaving.ended)
         with contextlib.suppress(ConnectionError):
             if (server := self._client.store.server_started_by_torch()) is not None:
                 self._handover.keep_serving(server)
-        return leaving.ended
 
     def _sign_off(self, agreement: Agreement, linger: Deadline) -> None:
         member, ballot = self.member, Ballot(self.member, WORLD, self.member.size)

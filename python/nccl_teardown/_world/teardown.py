@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from .. import _core
 from .._base import arguments, timing
@@ -29,9 +28,10 @@ from .losses import Losses
 from .obstacles import Obstacles
 from .peers import Peers
 from .request import Request
+from .revocation import Revocation
 
 # Takes the groups out of torch's registries, and returns what must be dropped with care.
-Forget = Callable[["GroupTeardown", list[Any]], list[object]]
+Forget = Callable[["GroupTeardown", list[Target]], list[object]]
 
 
 class GroupTeardown:
@@ -52,20 +52,19 @@ class GroupTeardown:
         peers: Peers | None,
         stop: StopSignal,
         running_hooks: Callable[[], list[str]],
-        inquiries: Inquiries,
+        inquiries: Inquiries | None,
     ) -> None:
-        self._inquiries, self._explainer = (
-            inquiries,
-            Explainer(context, inquiries, request, targets),
-        )
+        self._inquiries = inquiries
+        self._explainer = inquiries and Explainer(context, inquiries, request, targets)
+        self._revocation = Revocation(context, device)
         self.has_error = request.error is not None
         self.keys = [] if self.has_error else [target.key for target in targets]
         self._context, self._clock, self._torch = context, context.clock, context.torch
         self._request, self._targets, self._rank, self._device = request, targets, rank, device
         self._peers = peers
         self.whole_world, self.stays_registered = request.whole_world, request.stay_registered
-        # By the id of each group, so that this holds no reference once the groups are dropped.
-        self.modes = {id(target.group): (target.name, target.mode) for target in targets}
+        self.modes = {target.name: target.mode for target in targets}
+        self.is_awaited = Latch[None]()  # Set once another call has asked for one of its groups.
         self.stop = stop.child()
         self.deadline = Latch[Deadline]()  # Not known while late peers are awaited.
         self.finished = Latch[None]()
@@ -86,7 +85,7 @@ class GroupTeardown:
             detail = "a call into torch is stuck" if overdue else "its teardown is still under way"
             elapsed = self._clock.now() - self.began
             state = (Outcome.ABANDONED, Reason.DEADLINE, elapsed, f"{detail}, in step {self._step}")
-            results = [Result(name, mode, *state) for name, mode in self.modes.values()]
+            results = [Result(name, mode, *state) for name, mode in self.modes.items()]
         notes, phases = list(report.notes), dict(report.phases)
         return dataclasses.replace(report, results=list(results), notes=notes, phases=phases)
 
@@ -120,29 +119,33 @@ class GroupTeardown:
             if any(target.uses_nccl for target in self._targets):
                 library = self._torch.nccl_library()
             agreement = self._open_ballots(library)
-            decision, hold_back = self._decide(agreement)
+            decision, hold_back = self._decide(agreement, library)
         except Exception as error:
             decision, hold_back = self._abort_everything(agreement, error), ""
-        self._explainer.before_frees(decision, agreement, self._end)
+        if self._explainer:
+            self._explainer.before_frees(decision, agreement, self._end)
         with self._phase("free"):
             if peers and self.whole_world:
                 peers.close_left_open()
+            if self._request.companions:
+                self._request.companions.start_frees(self._end)
             frees = self._start_frees(decision, library, hold_back)
             try:
                 left = None
                 if peers and agreement:
                     leave = peers.leave_world if self.whole_world else peers.leave_subgroups
                     left = leave(agreement, self._end)
-                self._obstacles.wait_for(frees, library, self._end)
+                self._obstacles.wait_for(frees, self._targets, library, self._end)
             except Exception as error:  # The frees have begun, so their results must still be told.
                 self._report.notes.append(f"the teardown itself failed: {describe(error)}")
                 frees.wait(self._end)
-            frees.record_leaks()
             results = [frees.result(target, self.began) for target in self._targets]
+            frees.record_leaks(self._targets, results)
             results = stuck_threads.account_for(self._context, self._targets, results, self._end)
             self.losses.count(self._targets, results, dead=frees.device_is_dead())
             self._report.results = results
-            self._report.diagnosis = self._explainer.after_frees(results, self._end)
+            if self._explainer:
+                self._report.diagnosis = self._explainer.after_frees(results, self._end)
         with self._phase("clear"):
             try:
                 if peers and left:
@@ -182,7 +185,9 @@ class GroupTeardown:
             stock_peer_waits=functools.partial(self._torch.stock_peer_waits, library),
         )
 
-    def _decide(self, agreement: Agreement | None) -> tuple[Decision, str]:
+    def _decide(
+        self, agreement: Agreement | None, library: _core.Library | None
+    ) -> tuple[Decision, str]:
         """The decision, and the reason to leave NCCL's backends alone, if there is one."""
         request, drain = self._request, Drain(self._context, self._targets, self._device)
         objections = {
@@ -190,7 +195,7 @@ class GroupTeardown:
             for target in self._targets
             if (cause := arguments.cause_to_abort(target.mode, request.error))
         }
-        if request.error is not None and self.whole_world:
+        if request.error is not None and self.whole_world and self._inquiries:
             told = self._inquiries.witness.cause(
                 describe(request.error), traceback_of(request.error)
             )
@@ -204,9 +209,16 @@ class GroupTeardown:
                 if not self._wait_for_late_ranks(agreement, drain, request.peer_timeout):
                     grace = min(grace, timing.VOTE_LEAD)
             start = self._clock.now()
-        self._start_clock(start, grace)
+        if request.users is None:
+            self._start_clock(start, grace)
         if agreement and not wanted:
             self._announce(agreement, objections, is_failure=request.error is not None)
+        if request.users is not None:
+            with self._phase("revoke"):
+                gone = request.users.gone.is_set
+                if not gone and self._revocation.stop_work(self._targets, library):
+                    self._revocation.wait_for(request.users, self.stop, self.is_awaited)
+            self._start_clock(self._clock.now(), 0)
         if not wanted and request.reprieve:
             self._grace_end.within(request.reprieve).wait(drain.ended)
         if request.graphs:
@@ -217,8 +229,10 @@ class GroupTeardown:
         if wanted:
             with self._phase("drain"):
                 until = self._grace_end.shifted(-min(timing.VOTE_LEAD, grace / 4))
+                if request.companions:
+                    request.companions.clear_the_way(until.within(until.remaining() / 2), self.stop)
                 undrained = self._drain(drain, agreement, wanted, until)
-            if undrained and until.passed():
+            if undrained and until.passed() and self._explainer:
                 self._explainer.note_out_of_time()
             decision = self._agree(agreement, objections, undrained)
         return decision, self.losses.weigh(self._targets, decision, drain, self._end)
@@ -322,6 +336,7 @@ class GroupTeardown:
             alone=self._request.alone,
             idle_gloo=self._idle_gloo_groups(decision),
             keep_gloo_open=self._request.keep_gloo_open,
+            revokes=self._revocation.under_way,
         )
 
     def _release_team_pools(self, names: list[str]) -> None:
@@ -332,7 +347,7 @@ class GroupTeardown:
         drained = [
             target
             for target in self._targets
-            if any(kind is Kind.GLOO for kind, _ in target.backends)
+            if target.uses_gloo
             and not (self._request.alone or decision.cause_for(target, Kind.GLOO))
         ]
         if not drained:
@@ -359,7 +374,7 @@ class GroupTeardown:
         # The destructor of a group that was not released would hang, or free it a second time.
         if leaked := [t for t, r in zip(self._targets, results, strict=True) if not r.released]:
             torch.leak(leaked)
-        held = [*forget(self, [t.group for t in self._targets]), self._targets, self._request]
+        held = [*forget(self, self._targets), self._targets, self._request]
         self._targets = []
         del self._request
         names = [result.name for result in results if result.released]

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from .._base import arguments, timing
 from .._base.background_call import BackgroundCall
@@ -14,12 +12,14 @@ from .._base.stop import Cause, StopSignal
 from .._errors import describe
 from .._report import Outcome, Reason, Report, Result, log_escalations
 from .._torch.registries import Group
+from .._torch.target import Target
 from .context import Context
 from .inquiries import Inquiries
 from .peers import Peers
 from .request import Request
 from .teardown import GroupTeardown
 
+_RESULTS_KEPT = 256
 _ESCALATED = Cause(Reason.INTERRUPTED, "another call asked for an abort")
 
 
@@ -41,10 +41,11 @@ class _Claim:
 
 
 class Teardowns:
-    """Its World owns it. Any thread may call, and so may a signal handler.
+    """Its World owns it, or one call does, for a group that stands apart. Any thread may call, and
+    so may a signal handler.
 
-    Its lock is taken only by the threads of its teardowns, where no signal handler can run or
-    raise.
+    The claims' lock is taken only by the threads of its teardowns, where no signal handler can run
+    or raise.
     """
 
     def __init__(
@@ -53,13 +54,14 @@ class Teardowns:
         rank: int,
         peers: Peers | None,
         usable: StopSignal,
-        inquiries: Inquiries,
+        inquiries: Inquiries | None,
         live_groups: Callable[[], list[Group]],
+        target_of: Callable[[Group, str], Target] | None = None,
     ) -> None:
         self._context, self.clock, self._torch = context, context.clock, context.torch
         self._rank, self._peers, self._usable = rank, peers, usable
         self._inquiries, self._live_groups = inquiries, live_groups
-        self._lock = threading.Lock()
+        self._claims, self._target_of = context.claims, target_of or context.torch.target_of
         self._running: list[GroupTeardown] = []
         self._past = Report(rank=rank)
         self.have_ended_world = False  # Whether one of them has taken the whole world.
@@ -73,9 +75,7 @@ class Teardowns:
         lock. So wherever a signal interrupts this, each group has one teardown or none.
         """
         began, leaks = self.clock.now(), self._context.leaks.count()
-        limit = self.clock.after(
-            timing.worst_destroy(request.budget.timeout, request.peer_timeout or 0)
-        )
+        limit = self.clock.after(timing.worst_destroy(request.budget.timeout, request.lead_time))
         if request.whole_world:
             self.unregister_freed_groups()
         claim = Latch[_Claim]()
@@ -142,7 +142,7 @@ class Teardowns:
         running_hooks: Callable[[], list[str]],
         claim: Latch[_Claim],
     ) -> None:
-        with self._lock:
+        with self._claims.lock:
             others, names, targets = self._divide(request)
             teardown = None
             if targets:
@@ -157,6 +157,7 @@ class Teardowns:
                     running_hooks=running_hooks,
                     inquiries=self._inquiries,
                 )
+                self._claims.take(teardown, targets)
                 self._running = [*self._running, teardown]
                 self.have_ended_world |= request.whole_world
         claim.set(_Claim([*others, teardown] if teardown else others, names))
@@ -164,30 +165,33 @@ class Teardowns:
         if teardown is not None:
             teardown.run(self._forget)
 
-    def _divide(self, request: Request) -> tuple[list[GroupTeardown], list[str], list[Any]]:
+    def _divide(self, request: Request) -> tuple[list[GroupTeardown], list[str], list[Target]]:
         """The teardowns that already have some of the groups, all names, and the other groups."""
         others: dict[GroupTeardown, None] = {}
         names, targets = [], []
         for group in self._asked_for(request):
             mode = request.mode_of(group)
-            owner = next((t for t in self._running if id(group) in t.modes), None)
-            if owner is not None:
+            if (claimed := self._claims.owner_of(group)) is not None:
+                owner, name = claimed
                 others[owner] = None
-                names.append(owner.modes[id(group)][0])
+                names.append(name)
+                owner.is_awaited.set(None)
                 if arguments.cause_to_abort(mode, request.error):
                     owner.stop.fail(_ESCALATED)
-            elif not self.have_ended_world:
-                targets.append(self._torch.target_of(group, mode))
+            elif not (self.have_ended_world or self._claims.is_done(group)):
+                targets.append(self._target_of(group, mode))
                 names.append(targets[-1].name)
         return list(others), names, targets
 
-    def _forget(self, teardown: GroupTeardown, groups: list[Group]) -> list[object]:
-        with self._lock:
+    def _forget(self, teardown: GroupTeardown, targets: list[Target]) -> list[object]:
+        with self._claims.lock:
             self._past = _merged(self._past, teardown.report(), self.clock.now() - teardown.began)
-            self._torch.records.forget(name for name, _ in teardown.modes.values())
+            self._torch.records.forget(t.name for t in targets if t.is_registered)
             try:
+                groups = [target.group for target in targets]
                 return self._torch.forget(groups, whole_world=teardown.whole_world)
             finally:
+                self._claims.give_up(targets)
                 self._running = [other for other in self._running if other is not teardown]
 
     def report(self) -> Report:
@@ -216,7 +220,8 @@ class Teardowns:
 
 
 def _merged(past: Report, new: Report, seconds: float) -> Report:
-    """A name that comes back replaces its namesake, unless that one has leaked."""
+    """A name that comes back replaces its namesake, unless that one has leaked. Of the other groups
+    that were freed, only the latest are kept, since a server may make new ones for ever."""
     names = {result.name for result in new.results}
     fresh = set(map(id, new.results))
     kept = [
@@ -224,6 +229,8 @@ def _merged(past: Report, new: Report, seconds: float) -> Report:
         for result in past.results
         if id(result) not in fresh and (result.name not in names or not result.released)
     ]
+    stale = set(map(id, [result for result in kept if result.released][:-_RESULTS_KEPT]))
+    kept = [result for result in kept if id(result) not in stale]
     notes = list(dict.fromkeys([*past.notes, *new.notes]))
     merged = Report([*kept, *new.results], [], seconds, new.phases, notes, past.rank)
     merged.diagnosis = new.diagnosis or past.diagnosis

@@ -112,21 +112,20 @@ class World:
         return any(target.uses_nccl for target in self.targets())
 
     def _place_if_training(self) -> interpreter.Place | None:
-        return (
-            None
-            if self.teardowns.are_running()
-            else self._context.system.place_of(self.training_thread())
-        )
+        thread = self.training_thread()
+        if self.teardowns.are_running() or self._context.blocks.hold(thread):
+            return None
+        return self._context.system.place_of(thread)
 
     def _groups(self) -> list[Group]:
         return self._torch.groups() if self.is_of(self._torch.world()) else []
 
     def targets(self) -> list[Target]:
-        groups = self._groups()
         try:
-            return [self._torch.target_of(group, "auto") for group in groups]
+            targets = [self._torch.target_of(group, "auto") for group in self._groups()]
         except KeyError:  # Another thread is destroying them.
             return []
+        return [target for target in targets if target.is_registered]
 
     def trains_on_another_thread(self) -> bool:
         """One that Python will wait for."""
@@ -186,6 +185,7 @@ class World:
             if not any(
                 departed.rank in target.ranks
                 and target.name in pending
+                and not self._context.blocks.cover(target.group)
                 and (target.size == 2 or not _POINT_TO_POINT.search(pending[target.name]))
                 for target in self.targets()
             ):
@@ -275,6 +275,7 @@ class World:
         if not self.teardowns.have_ended_world and self.peers and self.peers.monitor.is_on:
             # After an exception the peers go on waiting, to hear whether it is fatal.
             failing = interpreter.handled_failure() is not None
+            self.peers.prepare_next_init()
             self.peers.withdraw() if failing else self.peers.leave_to_torch(Action.ABORT)
 
     def leave_to_torch(self, *, destroying: bool) -> None:

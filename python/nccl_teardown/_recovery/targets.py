@@ -1,0 +1,72 @@
+"""The targets of one block."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from .._base.stop import Cause
+from .._communicators.communicator import Communicator
+from .._errors import one_line
+from .._report import Reason
+from .._torch.seam import Torch
+from .._world.context import Context
+from .._world.request import hint_for, listed_groups
+
+
+def checked(torch: Torch, targets: object) -> tuple[list[Any], list[Communicator]]:
+    """The groups and the raw communicators, each once. Raises for anything else."""
+    if targets is None:
+        raise TypeError("targets must name what to abort; for the world, pass dist.group.WORLD")
+    many = isinstance(targets, list | tuple) or (
+        isinstance(targets, Iterable) and not isinstance(targets, str | bytes)
+    )
+    items = list(targets) if many else [targets]  # type: ignore[call-overload]
+    if not items:
+        raise ValueError("targets is empty, so nothing could be aborted")
+    raw = [item for item in items if isinstance(item, Communicator)]
+    groups = [item for item in items if not isinstance(item, Communicator)]
+    if not all(map(torch.is_group, groups)):
+        for item in groups:
+            known = (torch.is_group, torch.is_backend, torch.is_mesh, torch.is_non_member)
+            if item is not None and not any(test(item) for test in known):
+                raise TypeError(
+                    "a target must be a process group, a backend, a DeviceMesh or a Communicator, "
+                    f"not {one_line(repr(item))}{hint_for(item)}"
+                )
+        groups = listed_groups(torch, groups)
+    return list(dict.fromkeys(groups)), list(dict.fromkeys(raw))
+
+
+class Targets:
+    """Any thread may call."""
+
+    def __init__(self, context: Context, groups: list[Any], raw: list[Communicator]) -> None:
+        self._claims, self.raw = context.claims, raw
+        self.probes = [context.torch.probe(group) for group in groups]
+        self.parts = [*groups, *(b for probe in self.probes for b in probe.backends), *raw]
+
+    def include(self, target: object) -> bool:
+        return any(part is target for part in self.parts)
+
+    def trouble(self, *, thorough: bool = False) -> Cause | None:
+        """An error, or somebody's abort. Only `thorough` can block, while such an abort lasts."""
+        for probe in self.probes:
+            if probe.group in self._claims.aborted:
+                return _aborted(probe.name)
+            if probe.group in self._claims.destroyed:
+                continue
+            if error := probe.error():
+                return Cause(Reason.NCCL_ERROR, f"torch recorded {error} on {probe.name!r}")
+            if thorough and probe.was_aborted():
+                return _aborted(probe.name)
+        for comm in self.raw:
+            if comm._native.is_aborted():
+                return _aborted(comm.name)
+            if (code := comm.status().error).is_error:
+                return Cause(Reason.NCCL_ERROR, f"{comm.name!r} has {code.name}")
+        return None
+
+
+def _aborted(name: str) -> Cause:
+    return Cause(Reason.INTERRUPTED, f"{name!r} had been aborted")

@@ -1,0 +1,78 @@
+"""Waits for the work that a block has enqueued."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from .._base import timing
+from .._base.background_call import BackgroundCall
+from .._base.clock import Deadline, Latch
+from .._base.stop import Cause
+from .._errors import describe
+from .._report import Reason
+from .._world.context import Context
+from .targets import Targets
+
+
+class Work:
+    """For the block's thread, at the block's end.
+
+    NCCL does not say which stream a raw communicator was given, and torch does not record a graph's
+    replay. So the proof is that everything on the device has finished. If that takes long, and the
+    targets are groups that torch keeps records of, other streams' work is not waited for.
+    """
+
+    def __init__(self, context: Context, targets: Targets) -> None:
+        self._clock, self._torch, self._targets = context.clock, context.torch, targets
+        self._sync: BackgroundCall[None] | None = None
+        self._stream_is_done: Callable[[], bool] | None = None
+        self._is_on_record = not targets.raw
+        self._error: Cause | None = None
+
+    def wait(self, deadline: Deadline, unless: Latch[Any], overrun: Cause) -> Cause | None:
+        """None once it has finished. `overrun` if time is up, or `unless` is set."""
+        targets = self._targets
+        # A capture only records its work, and asking the device would spoil it.
+        uses_device = targets.raw or any(probe.uses_device for probe in targets.probes)
+        if uses_device and not self._torch.is_capturing():
+            mark = self._torch.mark_work()
+            while not self._device_is_done(mark, min(timing.BLOCK_LOOK, deadline.remaining())):
+                if unless.is_set or deadline.passed():
+                    return overrun
+                if self._groups_are_done():
+                    break
+        for probe in targets.probes:
+            while probe.gloo_is_busy():
+                if deadline.within(timing.FIRST_POLL).wait(unless) or deadline.passed():
+                    return overrun
+        return self._error
+
+    def _device_is_done(self, mark: Any, seconds: float) -> bool:
+        if mark is not None:
+            if code := mark.wait(seconds):
+                self._error = Cause(Reason.NCCL_ERROR, f"the device has CUDA error {code}")
+            return code is not None
+        self._sync = self._sync or BackgroundCall(self._clock, "drain", self._synchronize)
+        if self._clock.after(seconds).wait(self._sync.ended) and self._sync.error:
+            self._error = Cause(Reason.NCCL_ERROR, describe(self._sync.error))
+        return self._sync.ended.is_set
+
+    def _synchronize(self) -> None:
+        if self._targets.probes:
+            self._torch.synchronize()
+        if not all(comm._synchronize() for comm in self._targets.raw):
+            raise RuntimeError("the device has an error")
+
+    def _groups_are_done(self) -> bool:
+        if not self._is_on_record:
+            return False
+        try:
+            self._stream_is_done = self._stream_is_done or self._torch.mark_current_stream()
+            names = {probe.name for probe in self._targets.probes if probe.uses_device}
+            if not self._stream_is_done() or names & self._torch.pending_work().keys():
+                return False
+            self._is_on_record = names <= self._torch.records.groups_on_record()
+        except RuntimeError:  # A device error, which the device's own answer will give.
+            self._is_on_record = False
+        return self._is_on_record

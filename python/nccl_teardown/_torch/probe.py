@@ -1,0 +1,86 @@
+"""Cheap questions about a group that is in use."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+
+from .. import _core
+from . import flight_recorder, registries
+from .libraries import gpu_library
+from .registries import Group
+from .target import Kind
+
+
+class Probe:
+    """Any thread may call. `classic` has the native view of each classic backend."""
+
+    def __init__(self, group: Group, kinds: list[Kind], classic: list[_core.TorchBackend]) -> None:
+        self.group, self._classic = group, classic
+        self.backends = registries.backends_of(group)
+        pairs = list(zip(kinds, self.backends, strict=True))
+        self._nccl = [backend for kind, backend in pairs if kind.is_nccl]
+        self._gloo = [backend for kind, backend in pairs if kind is Kind.GLOO]
+        self._gloo_count = self._count_gloo()
+        self.uses_device = len(self._gloo) < max(len(pairs), 1)
+
+    @property
+    def name(self) -> str:
+        return registries.name_of(self.group)
+
+    def _count_gloo(self) -> list[int]:
+        return [backend._get_sequence_number_for_group() for backend in self._gloo]
+
+    def error(self) -> str | None:
+        """What torch's watchdog has recorded. Never blocks."""
+        for backend in self._nccl:
+            if hasattr(backend, "get_error") and int(error := backend.get_error()):
+                return str(error.name)
+        return None
+
+    def was_aborted(self) -> bool:
+        """The classic backend records no error for that. Blocks while its abort is under way."""
+        return any(backend.was_aborted() for backend in self._classic)
+
+    def gloo_is_busy(self) -> bool:
+        """Whether a collective is pending. Only the groups in torch's registry are on record."""
+        if not self._gloo or self._count_gloo() == self._gloo_count:
+            return False
+        return self.name in flight_recorder.pending_gloo_collectives()
+
+
+class Probes:
+    """The seam owns it. It remembers what is slow to find out, and keeps no group alive."""
+
+    def __init__(self) -> None:
+        self._known = weakref.WeakKeyDictionary[
+            Group, tuple[list[Kind], list[_core.TorchBackend]]
+        ]()
+
+    def __call__(self, group: Group) -> Probe:
+        if (known := self._known.get(group)) is None:
+            backends = registries.backends_of(group)
+            kinds = list(map(Kind.of, backends))
+            classic = [b for kind, b in zip(kinds, backends, strict=True) if kind is Kind.NCCL]
+            natives = [_core.TorchBackend.of(gpu_library(), backend) for backend in classic]
+            known = self._known[group] = kinds, [native for native in natives if native]
+        return Probe(group, *known)
+
+
+def _cuda() -> object:
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda if cuda is not None and cuda.is_initialized() else None
+
+
+def is_capturing() -> bool:
+    """Whether the calling thread's stream is capturing a CUDA graph."""
+    return _cuda() is not None and bool(sys.modules["torch"].cuda.is_current_stream_capturing())
+
+
+def mark_current_stream() -> Callable[[], bool]:
+    """Returns what tells whether the work that is on that stream now has finished."""
+    if _cuda() is None:
+        return lambda: True
+    event = sys.modules["torch"].cuda.current_stream().record_event()
+    return lambda: bool(event.query())
