@@ -10,8 +10,10 @@ import time
 import timeit
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from unittest import mock
 
 import nccl_teardown as nt
+from nccl_teardown import _core
 from nccl_teardown._cli.workload import Rank
 
 from . import processes
@@ -103,9 +105,41 @@ def _training_step(rank: Rank) -> dict[str, float]:
     }
 
 
+def _abort_after(rank: Rank) -> dict[str, float]:
+    """Empty blocks, so that all of the time is ours, and the threads that they start."""
+    import torch
+    import torch.distributed as dist
+
+    torch.cuda.set_device(rank.device)
+    dist.init_process_group("nccl")
+    dist.all_reduce(torch.empty(8, device="cuda"))
+    comm, figures = rank.connect("bounded"), {}
+
+    def block(target: object) -> None:
+        with nt.abort_after(60, [target]):
+            pass
+
+    block(comm)
+    if rank.rank == 0:  # Alone, so that the ranks do not compete for the cores.
+        with mock.patch.object(_core, "spawn", wraps=_core.spawn) as spawn:
+            for name, target in (("group", dist.group.WORLD), ("raw", comm)):
+                figures[f"abort_after_{name}_us"] = _microseconds(functools.partial(block, target))
+        figures["abort_after_threads"] = spawn.call_count
+    rank.meet()
+    comm.destroy()
+    nt.destroy_process_group()
+    return figures
+
+
 def _rank_main(rank: Rank, pipe: Connection) -> None:
     logging.getLogger("nccl_teardown").setLevel(logging.CRITICAL)
-    pipe.send(_status(rank) | _one_communicator(rank) | _waiting(rank) | _training_step(rank))
+    pipe.send(
+        _status(rank)
+        | _one_communicator(rank)
+        | _waiting(rank)
+        | _training_step(rank)
+        | _abort_after(rank)
+    )
 
 
 def measure() -> dict[str, float]:

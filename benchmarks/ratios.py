@@ -54,6 +54,9 @@ def _overhead(figures: dict[str, float]) -> Iterator[Ratio]:
     if "destroy_s" in figures:
         ratio = figures["destroy_s"] / figures["bare_destroy_s"]
         yield "one communicator: ours / ncclCommDestroy", ratio, "<", 1.05
+    for kind in ("group", "raw"):
+        if (cost := figures.get(f"abort_after_{kind}_us")) is not None:
+            yield f"abort_after, {kind}: microseconds for a healthy block", cost, "<", 50
     yield "waiting: percent of a core", 100 * figures["waiting_cores"], "<", 2
     yield "training step: guarded / plain", figures["guarded_step_ratio"], "<", 1.02
 

@@ -143,11 +143,12 @@ void bindTorch(py::module_& module) {
     return withoutGil([&] { return flightRecords(library, onlyActive); });
   });
   module.def("watch_backend", [](uintptr_t id, const TorchBackend& backend,
-                                 const std::string& thread, double patience) {
-    withoutGil([&] { return watchBackend(id, backend, thread, patience), true; });
+                                 const std::string& thread, double patience, double silence) {
+    withoutGil([&] { return watchBackend(id, backend, thread, patience, silence), true; });
   });
   module.def("unwatch_backend",
              [](uintptr_t id) { withoutGil([&] { return unwatchBackend(id), true; }); });
+  module.def("heartbeats_can_be_read", &heartbeatsCanBeRead);
   module.def("feed_watchdog", &feedWatchdog);
 }
 

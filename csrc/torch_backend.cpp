@@ -10,6 +10,7 @@ namespace {
 
 // In a virtual table, two words come before the place that an object points to.
 constexpr int kTableHeader = 2;
+constexpr const char* kHeartbeat = "18getWatchdogHeartbtEv";
 
 template <typename Pointer>
 Pointer find(const std::string& library, const std::string& name) {
@@ -33,9 +34,18 @@ std::optional<TorchBackend> TorchBackend::of(const std::string& library, void* o
     if (!backend.getCommPtr_) {  // The newer backend's is const.
       backend.getCommPtr_ = find<long (*)(void*)>(library, "_ZNK" + name + "10getCommPtrEv");
     }
+    backend.getHeartbeat_ = find<uint64_t (*)(void*)>(library, "_ZNK" + name + kHeartbeat);
     if (backend.getError_) return backend;
   }
   return std::nullopt;
+}
+
+std::optional<uint64_t> TorchBackend::heartbeat() const {
+  return getHeartbeat_ ? std::optional(getHeartbeat_(object_)) : std::nullopt;
+}
+
+bool heartbeatsCanBeRead(const std::string& library) {
+  return find<void*>(library, std::string("_ZNK4c10d16ProcessGroupNCCL") + kHeartbeat) != nullptr;
 }
 
 bool TorchBackend::wasAborted() const {

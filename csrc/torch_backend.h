@@ -2,6 +2,7 @@
 // its functions are found by their exported names, and whatever is missing reads as "unknown".
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 
@@ -21,12 +22,17 @@ class TorchBackend {
   // Its communicator for collectives on this thread's device, or null. It stays torch's. Blocks as
   // wasAborted() does.
   void* communicator() const;
+  // A count that the classic backend's watchdog raises at each look. Empty where it cannot be read.
+  std::optional<uint64_t> heartbeat() const;
 
  private:
   void* object_ = nullptr;
   int (*getError_)(void*) = nullptr;
   long (*getCommPtr_)(void*) = nullptr;
+  uint64_t (*getHeartbeat_)(void*) = nullptr;
 };
+
+bool heartbeatsCanBeRead(const std::string& library);
 
 // The classic backend's flight recorder, as JSON. It queries CUDA events, so it can block for ever.
 std::optional<std::string> flightRecords(const std::string& library, bool onlyActive);

@@ -20,6 +20,17 @@ constexpr std::chrono::duration<double> kTick(0.25);
 struct Watched {
   TorchBackend backend;
   std::string thread;
+  double silence;
+  uint64_t lastBeat = 0;
+  int silentTicks = 0;
+
+  // Call once for each tick. After an error that thread sleeps, and the error is acted on instead.
+  bool hasFallenSilent() {
+    auto beat = backend.heartbeat();
+    if (!beat || silence <= 0 || *beat != lastBeat || isBroken()) silentTicks = 0;
+    lastBeat = beat.value_or(0);
+    return silentTicks++ * kTick.count() > std::max(silence, kTick.count());
+  }
 
   bool isBroken() const {
     return backend.hasError() || (!thread.empty() && access(thread.c_str(), F_OK) != 0);
@@ -45,6 +56,9 @@ void watch(State* own) {
     std::lock_guard lock(own->mutex);
     own->broken = std::any_of(own->watched.begin(), own->watched.end(),
                               [](const auto& entry) { return entry.second.isBroken(); });
+    for (auto& [id, watched] : own->watched) {
+      if (watched.hasFallenSilent()) endProcess(1, "torch's NCCL watchdog is stuck in a CUDA call");
+    }
     if (!own->broken) own->unfedTicks = 0;
     if (own->watched.empty()) {
       own->running = false;
@@ -59,7 +73,7 @@ void watch(State* own) {
 }  // namespace
 
 void watchBackend(uintptr_t id, const TorchBackend& backend, const std::string& thread,
-                  double patience) {
+                  double patience, double silence) {
   [[maybe_unused]] static int once = pthread_atfork(nullptr, nullptr, [] { state = new State; });
   std::lock_guard lock(state->mutex);
   if (!state->running) {
@@ -68,7 +82,7 @@ void watchBackend(uintptr_t id, const TorchBackend& backend, const std::string& 
     state->running = true;
   }
   state->patience = patience;
-  state->watched.insert_or_assign(id, Watched{backend, thread});
+  state->watched.insert_or_assign(id, Watched{backend, thread, silence});
 }
 
 void unwatchBackend(uintptr_t id) {

@@ -25,7 +25,9 @@ def _check(packages: Sequence[str], tests: str, keyword: str, bare: Sequence[str
         environment.install(ROOT, *TEST_TOOLS, *packages)
         if bare:
             environment.install("--no-deps", *bare)
-        environment.pytest("-n", 0, "--require-frameworks", "-m", "heavy", tests, "-k", keyword)
+        environment.pytest(
+            "-n", 0, "--require-frameworks", "-m", "heavy", *tests.split(), "-k", keyword
+        )
 
     return "3.12", check
 
@@ -45,7 +47,7 @@ CHECKS = {
     "ms-swift": _check(
         ["ms-swift==4.6.0", "mcore-bridge", "megatron-core", "torch==2.14.1"], _RECIPES, "swift"
     ),
-    "vllm": _check(["vllm==0.35.0"], _OWNERS, "vllm"),
+    "vllm": _check(["vllm==0.35.0"], f"{_OWNERS} tests/recovery/test_apart.py", "vllm"),
     "sglang": _check(_SGLANG_NEEDS.split(), _OWNERS, "sglang", ["sglang==1.0.1"]),
 }
 

@@ -235,3 +235,22 @@ def test_a_process_that_torchs_watchdog_will_kill_is_not_restartable(ranks, nccl
     job = ranks(main, env=AS_UNDER_TORCHRUN | SEPARATE_HOSTS, backend=nccl_backend).wait()
     # torch 2.14's newer backend kills the process at once.
     assert job[0].notes == {"restartable": [False]} or job[0].code == -signal.SIGABRT, job
+
+
+@pytest.mark.slow
+def test_a_watchdog_that_is_stuck_in_cuda_still_ends_the_process(ranks):
+    """The classic backend's heartbeat monitor would. The newer one has none, and goes on."""
+
+    def main():
+        rank.init("nccl")
+        rank.note(classic=dist.ProcessGroupNCCL is not getattr(dist, "ProcessGroupNCCL2", None))
+        time.sleep(5)  # An idle watchdog is not a stuck one.
+        rank.note(idle=True)
+        rank.device.simulatedBlockCall(b"cudaEventQuery")
+        dist.all_reduce(rank.tensor(), async_op=True)
+        time.sleep(10)
+        os._exit(0)
+
+    env = {"TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": "3"}
+    (process,) = ranks(main, size=1, runner=[], env=env).wait()
+    assert process.notes["idle"] and (process.code != 0) == process.notes["classic"], process

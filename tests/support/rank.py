@@ -80,6 +80,43 @@ def init(backend="nccl", subgroups=0, *, eager=False, **options):
     return groups
 
 
+def shared_port():
+    """A free port, the same on every rank."""
+    from nccl_teardown._cli.launch import free_port
+
+    file = Path(f"port-{_meetings}")
+    if index == 0:
+        file.write_text(str(free_port()))
+    meet()
+    return int(file.read_text())
+
+
+def own_store():
+    import torch.distributed as dist
+
+    return dist.TCPStore("127.0.0.1", shared_port(), size, is_master=index == 0)
+
+
+def stateless(store, backend="nccl"):
+    """A group outside torch's registry that has finished one collective, and its backend."""
+    import torch
+    import torch.distributed as dist
+
+    group, kind = dist.ProcessGroup(store, index, size), dist.ProcessGroup.BackendType.GLOO
+    if backend == "nccl":
+        torch.cuda.set_device(index)
+        kind = dist.ProcessGroup.BackendType.NCCL
+        made = dist.ProcessGroupNCCL(store, index, size, dist.ProcessGroupNCCL.Options())
+    else:
+        made = dist.ProcessGroupGloo(store, index, size)
+    group._set_default_backend(kind)
+    group._register_backend(tensor(backend).device, kind, made)
+    group.allreduce([tensor(backend)]).wait()
+    torch.cuda.synchronize()
+    meet()
+    return group, made
+
+
 def tensor(backend="nccl"):
     import torch
 

@@ -20,6 +20,10 @@ EXIT_TIMEOUT = 30.0  # After a failure, for the program's threads and atexit han
 
 LAUNCHER_KILL_DELAY = 30.0  # From SIGTERM to SIGKILL, in torchrun, DeepSpeed and Slurm.
 TORCH_KILL_DELAY = 15.0  # From an error to SIGABRT under torch 2.16's watchdog. 2.14 takes 60 s.
+TORCH_HEARTBEAT = 480.0  # The classic backend ends a process whose watchdog is stuck this long.
+TORCH_ERROR_SLEEP = (
+    75.0  # After an error that watchdog sleeps 60 s, and its destructor waits for it.
+)
 NCCL_PROXY_POLL = 0.5  # Every free joins a thread that sleeps in a poll this long.
 RESTART_THREAD_LIMIT = 10.0  # What Megatron's in-process restart gives its clean-up thread.
 
@@ -67,6 +71,7 @@ BACKSTOP = 0.25
 # The blocks of abort_after.
 
 BLOCK_LOOK = 0.05  # Between looks for an error on their targets, and at torch's records of work.
+OTHER_ABORT = 3.0  # For an abort that somebody else has begun: several NCCL polls.
 
 # The monitor.
 
@@ -176,7 +181,7 @@ def worst_destroy(timeout: float, peer_timeout: float = 0, hooks: float = 0) -> 
 def worst_abort_after(timeout: float) -> float:
     """From the end of a block whose targets are aborted. Other threads' blocks get a moment to
     end."""
-    return 2 * WAKING_THREAD + DEVICE_LOOK + worst_destroy(timeout) + BACKSTOP
+    return OTHER_ABORT + 2 * WAKING_THREAD + DEVICE_LOOK + worst_destroy(timeout) + BACKSTOP
 
 
 def worst_release() -> float:

@@ -44,7 +44,8 @@ class AbortAfter:
         traceback: TracebackType | None,
     ) -> None:
         entries, thread = tuple(self._entries), threading.get_ident()
-        block = ([entry for entry in entries if entry.thread == thread] or entries)[-1]
+        if (block := entries[-1]).thread != thread:
+            block = ([entry for entry in entries if entry.thread == thread] or entries)[-1]
         self._entries.remove(block)
         block.close(error)
 

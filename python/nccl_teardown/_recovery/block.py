@@ -42,7 +42,7 @@ class Block:
         self._process, self._blocks, self.targets = process, process.context.blocks, targets
         self._seconds, self._timeout = seconds, timeout
         self.deadline, self.thread = process.clock.after(seconds), threading.get_ident()
-        self.fate = Latch[Abort | None]()
+        self.fate: Latch[Abort | None] = Latch()
         self._outer: Block | None = self._blocks.innermost.get()
         self._has_left = False
         self._in_use = 0
@@ -58,14 +58,14 @@ class Block:
         try:
             blocks.open[self], blocks.were_used = None, True
             blocks.innermost.set(self)
-            gone = [p.name for p in self.targets.probes if p.group in claims.destroyed]
+            gone = [probe.name for probe in self.targets.probes if probe.group in claims.destroyed]
             for comm in self.targets.raw:
                 if not (comm._native.begin_use() or comm._native.is_aborted()):
                     gone.append(comm.name)
                 self._in_use += 1
             if gone:
                 raise ValueError(f"{gone[0]!r} has been destroyed, so it cannot be a target")
-            if self.deadline.within(timing.BLOCK_LOOK).at < blocks.next_look:
+            if self.deadline.at - max(self._seconds - timing.BLOCK_LOOK, 0) < blocks.next_look:
                 blocks.alarm.ring()
             if (cause := self.targets.trouble()) is not None:
                 self._has_left = True
@@ -98,15 +98,16 @@ class Block:
         """Why the targets must be aborted, or None."""
         if error is not None and _is_from_communication(error):
             return Cause(Reason.NCCL_ERROR, describe(error))
-        deadline, overrun = self.deadline, self._overrun()
-        if deadline.passed():
-            return overrun
-        if error is not None:
-            deadline = deadline.within(timing.EXCEPTION_GRACE)
-            overrun = Cause(Reason.ERROR, describe(error))
-        cause = Work(self._process.context, self.targets).wait(deadline, self.fate, overrun)
+        if self.deadline.passed():
+            return self._overrun()
+        work = Work(self._process.context, self.targets)
+        if error is None:
+            if not work.finishes(self.deadline, self.fate):
+                return self._overrun()
+        elif not work.finishes(self.deadline.within(timing.EXCEPTION_GRACE), self.fate):
+            return Cause(Reason.ERROR, describe(error))
         # Only now, since an abort also makes work finish.
-        return cause or (None if self.fate.is_set else self.targets.trouble(thorough=True))
+        return work.error or (None if self.fate.is_set else self.targets.trouble(thorough=True))
 
     def _report(self) -> AbortedError:
         abort = self.fate.value
@@ -122,7 +123,8 @@ class Block:
             raise aborted from error
 
     def _leave(self) -> None:
-        self.fate.set(None)
+        if not self.fate.is_set:
+            self.fate.set(None)
         for comm in self.targets.raw[: self._in_use]:
             comm._native.end_use(self.thread)
         self._blocks.open.pop(self, None)

@@ -18,14 +18,16 @@ def checked(torch: Torch, targets: object) -> tuple[list[Any], list[Communicator
     """The groups and the raw communicators, each once. Raises for anything else."""
     if targets is None:
         raise TypeError("targets must name what to abort; for the world, pass dist.group.WORLD")
-    many = isinstance(targets, list | tuple) or (
+    many = isinstance(targets, list) or (
         isinstance(targets, Iterable) and not isinstance(targets, str | bytes)
     )
     items = list(targets) if many else [targets]  # type: ignore[call-overload]
     if not items:
         raise ValueError("targets is empty, so nothing could be aborted")
-    raw = [item for item in items if isinstance(item, Communicator)]
-    groups = [item for item in items if not isinstance(item, Communicator)]
+    groups: list[Any] = []
+    raw: list[Communicator] = []
+    for item in items:
+        raw.append(item) if isinstance(item, Communicator) else groups.append(item)
     if not all(map(torch.is_group, groups)):
         for item in groups:
             known = (torch.is_group, torch.is_backend, torch.is_mesh, torch.is_non_member)
@@ -43,8 +45,11 @@ class Targets:
 
     def __init__(self, context: Context, groups: list[Any], raw: list[Communicator]) -> None:
         self._claims, self.raw = context.claims, raw
-        self.probes = [context.torch.probe(group) for group in groups]
-        self.parts = [*groups, *(b for probe in self.probes for b in probe.backends), *raw]
+        self.probes = list(map(context.torch.probe, groups))
+        self.parts, self.use_device = groups + raw, bool(raw)
+        for probe in self.probes:
+            self.parts += probe.backends
+            self.use_device |= probe.uses_device
 
     def include(self, target: object) -> bool:
         return any(part is target for part in self.parts)

@@ -28,34 +28,36 @@ class Work:
         self._sync: BackgroundCall[None] | None = None
         self._stream_is_done: Callable[[], bool] | None = None
         self._is_on_record = not targets.raw
-        self._error: Cause | None = None
+        self.error: Cause | None = None
 
-    def wait(self, deadline: Deadline, unless: Latch[Any], overrun: Cause) -> Cause | None:
-        """None once it has finished. `overrun` if time is up, or `unless` is set."""
+    def finishes(self, deadline: Deadline, unless: Latch[Any]) -> bool:
+        """False if time is up, or `unless` is set. A device error ends the work, and sets
+        `error`."""
         targets = self._targets
         # A capture only records its work, and asking the device would spoil it.
-        uses_device = targets.raw or any(probe.uses_device for probe in targets.probes)
-        if uses_device and not self._torch.is_capturing():
+        if targets.use_device and not self._torch.is_capturing():
             mark = self._torch.mark_work()
-            while not self._device_is_done(mark, min(timing.BLOCK_LOOK, deadline.remaining())):
+            length = 0.0
+            while not self._device_is_done(mark, length):
                 if unless.is_set or deadline.passed():
-                    return overrun
-                if self._groups_are_done():
+                    return False
+                if length and self._groups_are_done():
                     break
+                length = min(timing.BLOCK_LOOK, deadline.remaining())
         for probe in targets.probes:
             while probe.gloo_is_busy():
                 if deadline.within(timing.FIRST_POLL).wait(unless) or deadline.passed():
-                    return overrun
-        return self._error
+                    return False
+        return True
 
     def _device_is_done(self, mark: Any, seconds: float) -> bool:
         if mark is not None:
             if code := mark.wait(seconds):
-                self._error = Cause(Reason.NCCL_ERROR, f"the device has CUDA error {code}")
+                self.error = Cause(Reason.NCCL_ERROR, f"the device has CUDA error {code}")
             return code is not None
         self._sync = self._sync or BackgroundCall(self._clock, "drain", self._synchronize)
         if self._clock.after(seconds).wait(self._sync.ended) and self._sync.error:
-            self._error = Cause(Reason.NCCL_ERROR, describe(self._sync.error))
+            self.error = Cause(Reason.NCCL_ERROR, describe(self._sync.error))
         return self._sync.ended.is_set
 
     def _synchronize(self) -> None:

@@ -168,6 +168,12 @@ def recorded_error(target: Target) -> str | None:
     return None
 
 
+def has_sleeping_watchdog(target: Target) -> bool:
+    """Whether its classic backend has seen an error."""
+    classic = (backend for kind, backend in target.backends if kind is Kind.NCCL)
+    return any(hasattr(backend, "get_error") and int(backend.get_error()) for backend in classic)
+
+
 def was_aborted(target: Target) -> bool:
     """Whether its classic backend was aborted before, which records no error. Can block for
     ever."""

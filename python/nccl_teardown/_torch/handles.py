@@ -53,6 +53,12 @@ def revocable(records: Records, targets: Sequence[Target]) -> list[int] | None:
     return handles
 
 
+def may_be_aborting(targets: Sequence[Target]) -> bool:
+    """Whether a ProcessGroupNCCL2 has an error, and still has its communicator."""
+    backends = (b for target in targets for kind, b in target.backends if kind is Kind.NCCL2)
+    return any(int(backend.get_error()) and communicator_of(backend) for backend in backends)
+
+
 def is_gone(group: registries.Group) -> bool:
     """For a group outside the registry: whether torch or the program has freed it already. Can
     block for ever."""

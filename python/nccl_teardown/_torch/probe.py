@@ -9,7 +9,7 @@ from collections.abc import Callable
 from .. import _core
 from . import flight_recorder, registries
 from .libraries import gpu_library
-from .registries import Group
+from .registries import Backend, Group
 from .target import Kind
 
 
@@ -19,11 +19,13 @@ class Probe:
     def __init__(self, group: Group, kinds: list[Kind], classic: list[_core.TorchBackend]) -> None:
         self.group, self._classic = group, classic
         self.backends = registries.backends_of(group)
-        pairs = list(zip(kinds, self.backends, strict=True))
-        self._nccl = [backend for kind, backend in pairs if kind.is_nccl]
-        self._gloo = [backend for kind, backend in pairs if kind is Kind.GLOO]
-        self._gloo_count = self._count_gloo()
-        self.uses_device = len(self._gloo) < max(len(pairs), 1)
+        self._nccl: list[Backend] = []
+        self._gloo: list[Backend] = []
+        for kind, backend in zip(kinds, self.backends, strict=True):
+            if kind is not Kind.OTHER:
+                (self._gloo if kind is Kind.GLOO else self._nccl).append(backend)
+        self._gloo_count = self._gloo and self._count_gloo()
+        self.uses_device = len(self._gloo) < len(kinds) or not kinds
 
     @property
     def name(self) -> str:
@@ -41,7 +43,7 @@ class Probe:
 
     def was_aborted(self) -> bool:
         """The classic backend records no error for that. Blocks while its abort is under way."""
-        return any(backend.was_aborted() for backend in self._classic)
+        return any(map(_core.TorchBackend.was_aborted, self._classic))
 
     def gloo_is_busy(self) -> bool:
         """Whether a collective is pending. Only the groups in torch's registry are on record."""

@@ -22,6 +22,9 @@ from .target import Kind
 
 # A backend reads these when it is made. It then still records a timeout or an error.
 _QUIET = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0"}
+# After any rank's error on any group, the classic backend's heartbeat monitor kills every rank of
+# the world.
+_NO_MONITOR = {"TORCH_NCCL_ENABLE_MONITORING": "0"}
 _TASKS = Path("/proc/self/task")
 _CLASSIC_THREAD = "pt_nccl_watchdg"
 _TRUE = ("1", "y", "yes", "t", "true")
@@ -35,6 +38,17 @@ def would_kill() -> bool:
     """Whether a backend that is made now would end the process over a timeout or an error."""
     catches = _setting("NCCL_BLOCKING_WAIT", "0") in _TRUE
     return not catches and _setting("NCCL_ASYNC_ERROR_HANDLING", "3") in ("1", "3")
+
+
+def _longest_silence() -> float:
+    """After which that monitor would end a process whose watchdog is stuck. 0 if it would not, or
+    if we cannot do so in its place."""
+    seconds = _setting("NCCL_HEARTBEAT_TIMEOUT_SEC", "")
+    if _setting("NCCL_ENABLE_MONITORING", "1") not in _TRUE:
+        return 0
+    if not _core.heartbeats_can_be_read(gpu_library()):
+        return 0
+    return int(seconds) if seconds.isdecimal() else timing.TORCH_HEARTBEAT
 
 
 def is_reconfigurable(backend: Backend) -> bool:
@@ -51,12 +65,13 @@ def _with_watchdog(group: Group) -> list[Backend]:
 def _quiet_environment() -> Iterator[None]:
     """Only for as long as a group is being made, and not in os.environ: a child process, or a
     backend that the program makes by itself, would be left with no watchdog at all."""
+    quiet = _QUIET | (_NO_MONITOR if _longest_silence() else {})
     try:
-        for name, value in _QUIET.items():
+        for name, value in quiet.items():
             os.putenv(name, value)
         yield
     finally:
-        for name in _QUIET:
+        for name in quiet:
             os.putenv(name, os.environ[name]) if name in os.environ else os.unsetenv(name)
 
 
@@ -90,7 +105,9 @@ class QuietBackend:
 
     def watch_natively(self) -> None:
         if (native := _core.TorchBackend.of(gpu_library(), self.backend)) is not None:
-            _core.watch_backend(id(self.backend), native, self.thread, timing.TORCH_KILL_DELAY)
+            _core.watch_backend(
+                id(self.backend), native, self.thread, timing.TORCH_KILL_DELAY, _longest_silence()
+            )
             self.is_watched_natively = True
 
     def unwatch(self) -> None:

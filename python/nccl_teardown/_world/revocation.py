@@ -28,6 +28,21 @@ class Revocation:
         self.under_way: list[Latch[float]] = []
         self._was_refused = False
 
+    def let_other_aborts_end(self, targets: Sequence[Target]) -> None:
+        """ProcessGroupNCCL2 crashes if two aborts overlap, and records the same error for an abort
+        as for a lost peer. But only an abort, by torch's watchdog or the program, ends the work."""
+
+        def wait() -> None:
+            self._torch.try_to_bind(self._device)
+            if not self._torch.may_be_aborting(targets):
+                return
+            mark = self._torch.mark_work()
+            if mark is None or mark.wait(timing.IDLE_DEVICE_BUSY_HOST) is not None:
+                limit.poll(lambda: not self._torch.may_be_aborting(targets))
+
+        limit = self._clock.after(timing.OTHER_ABORT)
+        limit.wait(BackgroundCall(self._clock, "await-abort", wait).ended)
+
     def stop_work(self, targets: Sequence[Target], library: _core.Library | None) -> bool:
         """False if only torch's abort can do that. Returns within DRAIN_LOOK."""
         for target in targets:

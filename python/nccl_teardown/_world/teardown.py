@@ -215,6 +215,7 @@ class GroupTeardown:
             self._announce(agreement, objections, is_failure=request.error is not None)
         if request.users is not None:
             with self._phase("revoke"):
+                self._revocation.let_other_aborts_end(self._targets)
                 gone = request.users.gone.is_set
                 if not gone and self._revocation.stop_work(self._targets, library):
                     self._revocation.wait_for(request.users, self.stop, self.is_awaited)
@@ -374,6 +375,10 @@ class GroupTeardown:
         # The destructor of a group that was not released would hang, or free it a second time.
         if leaked := [t for t, r in zip(self._targets, results, strict=True) if not r.released]:
             torch.leak(leaked)
+        if broken := [t.backends for t in self._targets if torch.has_sleeping_watchdog(t)]:
+            # Or the program would wait for it wherever it drops the group.
+            sleep = self._clock.after(timing.TORCH_ERROR_SLEEP)
+            BackgroundCall(self._clock, "keep-group", lambda: sleep.wait() or len(broken))
         held = [*forget(self, self._targets), self._targets, self._request]
         self._targets = []
         del self._request

@@ -52,7 +52,7 @@ class FakeTorch(Torch):
     recorded_error = wait_for_completion_hooks = stock_peer_waits = is_non_member = nothing
     watch_groups = watch_async_saves = watch_init = is_communicating = close_gloo = nothing
     is_backend = is_mesh = is_of_mesh = clear_mesh_caches = launchers_store = nothing
-    watch_captures = has_own_store = nothing
+    watch_captures = has_sleeping_watchdog = has_own_store = nothing
     was_aborted = device_is_dead = has_team_pools = nothing
     has_captured_graphs = staticmethod(lambda seconds: False)
     calls_in_progress = list
