@@ -42,7 +42,7 @@ def _torch(python: str, requirement: str) -> Check:
 def _nccl(requirement: str) -> Check:
     def check(environment: Environment) -> None:
         environment.install("--no-deps", ROOT)
-        environment.install(*TEST_TOOLS, "cuda-pathfinder", requirement)
+        environment.install(*TEST_TOOLS, "cuda-pathfinder", "rich", requirement)
         (library,) = environment.folder.glob("venv/**/libnccl.so.2")
         environment.run(
             "pytest", "-q", "--tb=short", "-n", 3, f"--nccl={library}", *_NCCL_TESTS, cwd=ROOT

@@ -266,7 +266,9 @@ class AbortedError(TeardownError):
         names = ", ".join(f"{result.name!r}{_about(result)}" for result in self.report.results[:6])
         leaks = [text for outcome, text in _troubles(self.report) if outcome is not Outcome.ABORTED]
         doom = ["torch's own watchdog will end this process"] * self.report.doomed
-        return "; ".join([f"aborted {names or 'the targets'}: {self.args[0]}", *leaks, *doom])
+        return "; ".join(
+            [f"aborted {names or 'the targets'}: {self.args[0]}", *leaks, *self.report.notes, *doom]
+        )
 
 
 def lost_saves(hooks: list[HookResult]) -> list[HookResult]:

@@ -54,6 +54,6 @@ def test_links_come_and_go_and_nothing_grows(hosts, tmp_path, request):
     print(before, after, Counter(map(tuple, found["sent"])))
     assert not any(was_sent for fault, was_sent in found["sent"] if fault)
     assert after["task"] <= before["task"]
-    assert after["fd"] <= before["fd"]
+    assert after["fd"] <= before["fd"] + 4  # One live link has a few more than another.
     assert after["blocks"] <= before["blocks"]
     assert after["megabytes"] < before["megabytes"] + 30

@@ -250,6 +250,9 @@ def test_a_planted_bug_is_caught(monkeypatch, owner, name, bug, finding):
     monkeypatch.setattr(owner, name, bug)
     if finding == "a wait":  # One deadline backs up the other, so this takes both away.
         monkeypatch.setattr(Agreement, "_force", wait_for_ever)
+    if name == "decide":  # The verdict also comes as news, so this takes that away too.
+        monkeypatch.setattr(Agreement, "_hear_verdict", lambda agreement: None)
+        monkeypatch.setattr(Agreement, "is_postponed", False)
     with pytest.raises(AssertionError, match=finding):
         for seed in range(2000):
             if plan_for(seed)["size"] < 7:

@@ -12,11 +12,11 @@ import torch
 import torch.distributed as dist
 
 import nccl_teardown as nt
-from benchmarks import stall
 from nccl_teardown import _core
+from nccl_teardown._bench import stall
 from nccl_teardown._cli import launch
 from support import rank
-from support.launcher import QUIET_WATCHDOG, ROOT
+from support.launcher import QUIET_WATCHDOG
 
 pytestmark = pytest.mark.gpu
 both_modes = pytest.mark.parametrize("blocking", [False, True], ids=["nonblocking", "blocking"])
@@ -110,12 +110,14 @@ def test_a_collective_that_times_out_ends_the_job_after_its_save(gpu_ranks):
 
 
 def test_a_short_benchmark_against_torch(record_property):
-    from benchmarks import cases, latency, processes
+    from nccl_teardown._bench import cases, latency, processes
 
-    processes.context.set_forkserver_preload(["torch", "benchmarks.latency"])
+    processes.preload()
     medians = {}
     for contender in ("ours", "torch destroy"):
-        row = latency.measure(cases.Case("nccl", "healthy", 8, contender), repeats=3, allowance=0)
+        row = latency.measure(
+            cases.Case("nccl", "healthy", 8, contender), repeats=3, allowance=0, remake=False
+        )
         print(row)  # The report keeps this, even if the next contender is cut off.
         assert row["status"] == "ok", row
         medians[contender] = row["median"]
@@ -199,11 +201,8 @@ def test_a_live_graph_named_and_found(gpu_ranks):
 
 @pytest.mark.skipif(not stall.available(), reason="the kernel that stalls a stream needs nvcc")
 def test_a_stalled_stream_cannot_hold_the_call_and_the_teardown_ends_after_it(gpu_ranks):
-    def main(root):
-        import sys
-
-        sys.path.append(root)
-        from benchmarks import stall
+    def main():
+        from nccl_teardown._bench import stall
 
         me = rank.raw()
         comm = me.connect("a")
@@ -216,7 +215,7 @@ def test_a_stalled_stream_cannot_hold_the_call_and_the_teardown_ends_after_it(gp
         release()
         assert comm.destroy().released
 
-    gpu_ranks(main, size=1, root=str(ROOT)).succeed()
+    gpu_ranks(main, size=1).succeed()
 
 
 def test_a_sticky_error_cannot_hold_the_call(gpu_ranks):

@@ -156,12 +156,14 @@ def test_the_exit_timer_ends_a_failed_process_that_will_not_exit(raw_ranks):
 @pytest.mark.parametrize(("flags", "code"), [([], 1), (["--stuck-exit-code=75"], 75)])
 def test_a_program_that_leaves_the_device_stuck(ranks, flags, code):
     def main():
-        me = rank.raw()
-        rank.kept = me.connect("not torch's")
+        import ctypes
+
+        from nccl_teardown._bench import stall
+
         rank.init("nccl")
         if rank.index == 1:
             rank.idle()
-        me.all_reduce(rank.kept)
+        stall.stall(ctypes.c_void_p(torch.cuda.Stream().cuda_stream), None)
 
     job = ranks(main, runner=["--teardown-timeout=2", "--peer-timeout=0", *flags]).wait(ranks=[0])
     assert job[0].code == code and "abandoned '0'" in job[0].err, job

@@ -155,3 +155,65 @@ def test_a_communicator_from_before_the_guard_is_left_alone_unless_it_is_in_the_
 
     notes = [process.notes for process in ranks(main).succeed()]
     assert notes == [{"released": True, "phase": phase} for phase in ("closed", "ready")]
+
+
+def test_the_end_waits_for_a_call_that_is_still_in_progress(raw_ranks):
+    def main():
+        import ctypes
+
+        job = rank.raw()
+        comm = nt.Communicator.create(job.meet(nt.unique_id()), rank.index, 2, device=rank.index)
+        comm.wait_ready()
+        try:
+            with nt.abort_after(1, [comm]):
+                if (
+                    rank.index == 0
+                ):  # It connects to a peer that never comes, and has no kernel yet.
+                    handle, count = ctypes.c_void_p(comm.handle), ctypes.c_size_t(8)
+                    rank.note(code=job.nccl.ncclRecv(job._buffer, count, 7, 1, handle, None))
+        except nt.AbortedError as error:
+            rank.note(released=error.report.released)
+        job.meet()
+        comm.abort()
+
+    notes = raw_ranks(main).succeed()[0].notes
+    assert notes == {"code": nt.NcclResult.IN_PROGRESS, "released": True}
+
+
+def test_a_block_that_names_its_stream_is_not_held_by_another_links_stuck_work(ranks):
+    def main():
+        torch.cuda.set_device(rank.index)
+        job, stream = rank.raw(), torch.cuda.Stream()
+        stuck, healthy = job.connect("stuck"), job.connect("healthy")
+        job.streams[healthy] = type(job.streams[stuck])(stream.cuda_stream)
+        if rank.index == 0:
+            job.all_reduce(stuck)
+        with nt.abort_after(20, [healthy, stream]):
+            time.sleep(0.5 * rank.index)
+            job.all_reduce(healthy)
+        assert stream.query()
+        rank.meet()
+        assert nt.teardown([stuck, healthy], mode="abort").released
+
+    ranks(main).succeed()
+
+
+@pytest.mark.slow
+def test_a_graph_on_a_communicator_does_not_cost_the_timeout(ranks):
+    def main():
+        torch.cuda.set_device(rank.index)
+        job, graph = rank.raw(), torch.cuda.CUDAGraph()
+        comm = job.connect("captured", blocking=True)
+        with torch.cuda.graph(graph):
+            job.streams[comm] = type(job.streams[comm])(torch.cuda.current_stream().cuda_stream)
+            job.all_reduce(comm)
+        try:
+            with nt.abort_after(0, [comm], timeout=200):
+                pass
+        except nt.AbortedError as error:
+            rank.note(text=str(error))
+        graph.reset()
+        assert comm.abort().released
+
+    for process in ranks(main).succeed():
+        assert "abandoned" in process.notes["text"] and "CUDA graph" in process.notes["text"]

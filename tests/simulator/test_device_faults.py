@@ -265,7 +265,7 @@ def test_a_torchcomms_communicator_is_finalized_and_leaves_its_registry(ranks):
 
         world = dist.distributed_c10d._world
         comm = SimpleNamespace(finalize=lambda: rank.note(finalized=True))
-        wrapper = SimpleNamespace(get_comm=lambda: comm, shutdown=lambda: None)
+        wrapper = type("Wrapper", (), {"get_comm": lambda _: comm, "shutdown": lambda _: None})()
         from nccl_teardown._torch import registries
 
         rank.init("gloo")

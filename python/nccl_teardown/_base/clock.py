@@ -124,19 +124,28 @@ class Deadline:
                 latch._alarms.pop(alarm, None)
 
     def wait_in_slices(
-        self, wait: Callable[[float], object], longest: float = timing.LONGEST_POLL
+        self,
+        wait: Callable[[float], object],
+        longest: float = timing.LONGEST_POLL,
+        shortest: float = 0,
     ) -> bool:
         """Calls `wait(seconds)`, with growing slices, until it returns true or time is up."""
         began = self.clock.now()
         while True:
             length = min(max((self.clock.now() - began) / 8, timing.FIRST_POLL), longest)
+            length = max(length, shortest)
             if wait(min(length, self.remaining())):
                 return True
             if self.passed():
                 return bool(wait(0))
 
-    def poll(self, condition: Callable[[], object], longest: float = timing.LONGEST_POLL) -> bool:
+    def poll(
+        self,
+        condition: Callable[[], object],
+        longest: float = timing.LONGEST_POLL,
+        shortest: float = 0,
+    ) -> bool:
         """Whether `condition()` came true in time. For what has no latch."""
         return self.wait_in_slices(
-            lambda length: condition() or self.clock.after(length).wait(), longest
+            lambda length: condition() or self.clock.after(length).wait(), longest, shortest
         )

@@ -60,6 +60,7 @@ STOCK_PATIENCE = 2.0  # A peer is missing this long before we look for it in tor
 PEER_LOOK = 0.25  # Between looks for such peers, and for peers that are not guarded.
 WORLD_LOOK = 1.0  # Between a subgroup's looks at whether a peer has aborted the whole world.
 STORE_PATIENCE = 0.5  # What a store that has stopped answering may cost, at each point it can.
+STORE_TURN = 1e-4  # Several times what the store takes for one request.
 SHORTEST_STORE_PATIENCE = 0.05  # Even with no time left, a healthy store gets to give its verdict.
 HOST_LINGER = 2.0  # The store's host stays this long for ranks that have yet to read.
 DROP_LIMIT = 1.0  # For the destructors of freed groups, which go on in the background after it.
@@ -71,6 +72,7 @@ BACKSTOP = 0.25
 # The blocks of abort_after.
 
 BLOCK_LOOK = 0.05  # Between looks for an error on their targets, and at torch's records of work.
+WORK_LOOK = 0.0005  # Between a block's looks at work for which there is nothing to wait on.
 OTHER_ABORT = 3.0  # For an abort that somebody else has begun: several NCCL polls.
 
 # The monitor.
@@ -161,6 +163,17 @@ HOOK_ROUNDS = 8
 def store_patience(ranks: int) -> float:
     """For forcing a verdict, when every rank may be making a few requests at the same moment."""
     return STORE_PATIENCE * max(1, ranks / 2048)
+
+
+def crowd(ranks: int) -> float:
+    """The least pause between two requests that every rank may be repeating. The store has one
+    thread, which this leaves mostly free for the requests that somebody is waiting for."""
+    return ranks * STORE_TURN
+
+
+def heartbeat(ranks: int) -> float:
+    """Each takes a few requests."""
+    return max(HEARTBEAT, 5 * crowd(ranks))
 
 
 def worst_hooks(functions: Sequence[float], saves: Sequence[float]) -> float:

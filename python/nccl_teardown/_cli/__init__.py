@@ -10,6 +10,7 @@ _COMMANDS = {
     "run": "run a training script under the guard",
     "explain": "say why a job ended as it did, from its reports",
     "doctor": "show what this machine's NCCL and torch allow",
+    "bench": "measure teardown, here or on the ranks of a torchrun or srun job",
     "demo": "tear down healthy and stuck communicators (experimental)",
     "simulate": "run a command on the simulated device (experimental)",
 }

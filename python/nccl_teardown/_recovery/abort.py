@@ -20,6 +20,8 @@ from .._report import Outcome, Reason, Report, Result, log
 from .._world.request import Hooks, Request, Users
 from .targets import Targets
 
+_GRAPH = "a live CUDA graph may hold a communicator, whose free goes on once that graph is reset"
+
 
 class Abort:
     """The blocks whose fate it is share it. One thread adds their targets and starts it. Any thread
@@ -84,12 +86,27 @@ class Abort:
             comm._native.request_abort()  # This ends every use of it by this thread.
         if self._call is not None:
             limit.shifted(timing.worst_abort_after(0)).wait(self._call.ended)
-        limit.wait_in_slices(lambda length: all(c.wait(length / len(closings)) for c in closings))
+
+        def all_are_freed(seconds: float) -> bool:
+            return all(closing.wait(seconds / len(closings)) for closing in closings)
+
+        notes = []
+        if not limit.within(timing.GRAPH_PATIENCE + timing.UNKNOWN_GRAPH).wait_in_slices(
+            all_are_freed
+        ):
+            if self._process.torch.has_captured_graphs(limit.remaining()):
+                notes = [_GRAPH]
+            else:
+                limit.wait_in_slices(all_are_freed)
         if not self._report.is_set:
             report = self._of_groups()
             results = [*map(self._with_cause, report.results), *(c.result() for c in closings)]
             seconds = self._clock.now() - self.began
-            self._report.set(dataclasses.replace(report, results=results, seconds=seconds))
+            self._report.set(
+                dataclasses.replace(
+                    report, results=results, seconds=seconds, notes=report.notes + notes
+                )
+            )
         assert self._report.value is not None
         return self._report.value
 

@@ -22,7 +22,7 @@ class AbortAfter:
     def __init__(self, seconds: object, targets: object, timeout: object) -> None:
         self._seconds = arguments.seconds("seconds", seconds)
         self._timeout = arguments.seconds("timeout", timeout)
-        self._groups, self._raw = checks.checked(current().torch, targets)
+        self._groups, self._raw, self._streams = checks.checked(current().torch, targets)
         self._entries: list[Block] = []
 
     def __enter__(self) -> None:
@@ -32,7 +32,7 @@ class AbortAfter:
             raise RuntimeError("these process groups were inherited across a fork")
         if not context.blocks.has_keeper.is_set:
             keeper.start(context.clock, context.blocks)
-        targets = Targets(context, self._groups, self._raw)
+        targets = Targets(context, self._groups, self._raw, self._streams)
         block = Block(process, targets, self._seconds, self._timeout)
         block.open()
         self._entries.append(block)
@@ -58,7 +58,8 @@ def abort_after(seconds: Seconds, targets: Any, timeout: Seconds = 30) -> AbortA
     received may be used then. Other groups stay usable, and the job has not failed.
 
     `targets` are process groups, backends, device meshes and Communicators, in any mix. The block's
-    end waits for their work. `timeout` bounds the wait for the frees after that.
+    end waits for their work, which can mean all work on the device. With CUDA streams among the
+    targets, it waits for those streams alone. `timeout` bounds the wait for the frees after that.
 
     Blocks nest, and any thread may have one. An exception of the block's own goes on unchanged; the
     targets are then aborted only if their work is stuck.

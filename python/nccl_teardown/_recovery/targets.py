@@ -6,16 +6,16 @@ from collections.abc import Iterable
 from typing import Any
 
 from .._base.stop import Cause
-from .._communicators.communicator import Communicator
-from .._errors import one_line
+from .._communicators.communicator import Communicator, Phase
+from .._errors import NcclResult, one_line
 from .._report import Reason
 from .._torch.seam import Torch
 from .._world.context import Context
 from .._world.request import hint_for, listed_groups
 
 
-def checked(torch: Torch, targets: object) -> tuple[list[Any], list[Communicator]]:
-    """The groups and the raw communicators, each once. Raises for anything else."""
+def checked(torch: Torch, targets: object) -> tuple[list[Any], list[Communicator], list[Any]]:
+    """The groups, the raw communicators and the streams, each once. Raises for anything else."""
     if targets is None:
         raise TypeError("targets must name what to abort; for the world, pass dist.group.WORLD")
     many = isinstance(targets, list) or (
@@ -28,7 +28,12 @@ def checked(torch: Torch, targets: object) -> tuple[list[Any], list[Communicator
     raw: list[Communicator] = []
     for item in items:
         raw.append(item) if isinstance(item, Communicator) else groups.append(item)
+    streams: list[Any] = []
     if not all(map(torch.is_group, groups)):
+        streams = list(filter(torch.is_stream, groups))
+        groups = [item for item in groups if not torch.is_stream(item)]
+        if not (groups or raw):
+            raise ValueError("targets has only streams, so nothing could be aborted")
         for item in groups:
             known = (torch.is_group, torch.is_backend, torch.is_mesh, torch.is_non_member)
             if item is not None and not any(test(item) for test in known):
@@ -37,14 +42,16 @@ def checked(torch: Torch, targets: object) -> tuple[list[Any], list[Communicator
                     f"not {one_line(repr(item))}{hint_for(item)}"
                 )
         groups = listed_groups(torch, groups)
-    return list(dict.fromkeys(groups)), list(dict.fromkeys(raw))
+    return list(dict.fromkeys(groups)), list(dict.fromkeys(raw)), streams
 
 
 class Targets:
     """Any thread may call."""
 
-    def __init__(self, context: Context, groups: list[Any], raw: list[Communicator]) -> None:
-        self._claims, self.raw = context.claims, raw
+    def __init__(
+        self, context: Context, groups: list[Any], raw: list[Communicator], streams: list[Any]
+    ) -> None:
+        self._claims, self.raw, self.streams = context.claims, raw, streams
         self.probes = list(map(context.torch.probe, groups))
         self.parts, self.use_device = groups + raw, bool(raw)
         for probe in self.probes:
@@ -53,6 +60,14 @@ class Targets:
 
     def include(self, target: object) -> bool:
         return any(part is target for part in self.parts)
+
+    def have_call_in_progress(self) -> bool:
+        """A non-blocking call that has yet to end may not have put its work on the device."""
+        for comm in self.raw:
+            phase, state = comm.status()
+            if state is NcclResult.IN_PROGRESS and phase in (Phase.INITIALIZING, Phase.READY):
+                return True
+        return False
 
     def trouble(self, *, thorough: bool = False) -> Cause | None:
         """An error, or somebody's abort. Only `thorough` can block, while such an abort lasts."""

@@ -15,6 +15,13 @@ from .._world.context import Context
 from .targets import Targets
 
 
+def _poll(deadline: Deadline, unless: Latch[Any], is_done: Callable[[], bool]) -> bool:
+    while not is_done():
+        if deadline.within(timing.WORK_LOOK).wait(unless) or deadline.passed():
+            return False
+    return True
+
+
 class Work:
     """For the block's thread, at the block's end.
 
@@ -34,8 +41,17 @@ class Work:
         """False if time is up, or `unless` is set. A device error ends the work, and sets
         `error`."""
         targets = self._targets
+        if targets.have_call_in_progress() and not _poll(
+            deadline, unless, lambda: not targets.have_call_in_progress()
+        ):
+            return False
         # A capture only records its work, and asking the device would spoil it.
-        if targets.use_device and not self._torch.is_capturing():
+        has_work = targets.use_device and not self._torch.is_capturing()
+        if has_work and targets.streams:
+            events = [stream.record_event() for stream in targets.streams]
+            if not _poll(deadline, unless, lambda: all(event.query() for event in events)):
+                return False
+        elif has_work:
             mark = self._torch.mark_work()
             length = 0.0
             while not self._device_is_done(mark, length):
@@ -44,11 +60,7 @@ class Work:
                 if length and self._groups_are_done():
                     break
                 length = min(timing.BLOCK_LOOK, deadline.remaining())
-        for probe in targets.probes:
-            while probe.gloo_is_busy():
-                if deadline.within(timing.FIRST_POLL).wait(unless) or deadline.passed():
-                    return False
-        return True
+        return all(_poll(deadline, unless, probe.gloo_is_idle) for probe in targets.probes)
 
     def _device_is_done(self, mark: Any, seconds: float) -> bool:
         if mark is not None:

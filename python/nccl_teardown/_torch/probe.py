@@ -45,11 +45,11 @@ class Probe:
         """The classic backend records no error for that. Blocks while its abort is under way."""
         return any(map(_core.TorchBackend.was_aborted, self._classic))
 
-    def gloo_is_busy(self) -> bool:
-        """Whether a collective is pending. Only the groups in torch's registry are on record."""
+    def gloo_is_idle(self) -> bool:
+        """Whether no collective is pending. Only the groups in torch's registry are on record."""
         if not self._gloo or self._count_gloo() == self._gloo_count:
-            return False
-        return self.name in flight_recorder.pending_gloo_collectives()
+            return True
+        return self.name not in flight_recorder.pending_gloo_collectives()
 
 
 class Probes:
@@ -73,6 +73,10 @@ class Probes:
 def _cuda() -> object:
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     return cuda if cuda is not None and cuda.is_initialized() else None
+
+
+def is_stream(value: object) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].cuda.Stream)
 
 
 def is_capturing() -> bool:

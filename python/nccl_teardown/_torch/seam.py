@@ -75,6 +75,7 @@ class Torch:
     synchronize = staticmethod(devices.synchronize_all)
     mark_work = staticmethod(_core.WorkMark.record)
     mark_current_stream = staticmethod(probe.mark_current_stream)
+    is_stream = staticmethod(probe.is_stream)
     is_capturing = staticmethod(probe.is_capturing)
     device_is_dead = staticmethod(devices.is_dead)
     was_aborted = staticmethod(flight_recorder.was_aborted)

@@ -27,7 +27,7 @@ class Agreement:
 
     `ballot_of` gives each group's ballot, by the group's key. The world is one ballot for all its
     groups; otherwise each group has its own, since ranks may name different groups. Making an
-    Agreement counts as arriving.
+    Agreement counts as arriving, unless it is `postponed` for `vote_on_arrival`.
     """
 
     def __init__(
@@ -36,6 +36,8 @@ class Agreement:
         ballot_of: Mapping[str, Ballot],
         stop: StopSignal,
         stock_peer_waits: Callable[[], bool] = lambda: False,
+        *,
+        postponed: bool = False,
     ) -> None:
         self._member, self._clock, self._ballot_of = member, member.clock, ballot_of
         self._ballots = list(dict.fromkeys(ballot_of.values()))
@@ -51,7 +53,44 @@ class Agreement:
         self._over = Latch[None]()
         self._listening = self._keeping_in_touch = self._voted = False
         self._calls: list[BackgroundCall[Any]] = []
-        self._arrival = self._start("arrive", self._arrive)
+        self._arriving: BackgroundCall[None] | None = None
+        if not postponed:
+            self.arrive()
+
+    @property
+    def is_postponed(self) -> bool:
+        return self._arriving is None
+
+    def arrive(self) -> Latch[float]:
+        """Harmless if repeated. The latch says when the request is done."""
+        self._arriving = self._arriving or self._start("arrive", self._arrive)
+        return self._arriving.ended
+
+    def vote_on_arrival(self, deadline: Deadline) -> Verdicts | None:
+        """For a rank whose work is done and whose monitor is listening. If no rank is late, one
+        request brings the verdict. Otherwise the vote is taken back, and this rank has just
+        arrived."""
+        member, ballot, self._voted = self._member, self._ballots[0], True
+        epoch = member.epoch
+        self._hear_verdict()
+        vote = self._arriving = self._start("vote", lambda: ballot.arrive(voting=True))
+        if self.stop.wait(deadline, vote.ended, self.verdicts):
+            self.stop.wait(
+                deadline.within(max(timing.LATE, 5 * timing.crowd(member.size))), self.verdicts
+            )
+
+        def take_back() -> None:
+            self._clock.never().wait(vote.ended)
+            if vote.error is None:
+                ballot.take_vote_back() if member.join() == epoch else ballot.arrive()
+                self._voted = False
+
+        if not self.verdicts.is_set:
+            self._arriving = self._start("arrive", take_back)
+        return self.verdicts.value
+
+    def _hear_verdict(self) -> None:
+        self._member.news.on_verdict = lambda verdict: self._collect(lambda _: verdict)
 
     def _start(self, name: str, function: Callable[[], T]) -> BackgroundCall[T]:
         def attempt() -> T:
@@ -72,8 +111,7 @@ class Agreement:
     def _arrive(self) -> None:
         self._member.attend(True)
         self._member.join()
-        if not self._whole_world:
-            self._look_at_world()
+        self._hear_verdict() if self._whole_world else self._look_at_world()
         for ballot in self._ballots:
             ballot.arrive()
 
@@ -136,7 +174,7 @@ class Agreement:
         expected = self._member.count(EXPECTED)
         if expected >= self._member.size:
             return False
-        return not self._whole_world or self._member.count(self._ballots[0].arrivals) >= expected
+        return not self._whole_world or self._ballots[0].arrivals() >= expected
 
     # These run on the teardown's thread.
 
@@ -147,7 +185,7 @@ class Agreement:
         self, latch: Latch[Any], deadline: Deadline, give_up: Callable[[], bool]
     ) -> bool:
         """Returns whether `give_up()`, which is asked now and then, ended the wait."""
-        while not self.stop.wait(deadline.within(timing.PEER_LOOK), latch):
+        while not self.stop.wait(deadline.within(timing.PEER_LOOK), latch, self.verdicts):
             if self.stop.cause or deadline.passed():
                 break
             self._start_keeping_in_touch()
@@ -183,12 +221,12 @@ class Agreement:
             count = self._start("count-peers", self._only_unguarded_are_missing)
             return self.stop.wait(deadline, count.ended) and bool(count.value)
 
-        if not self.stop.wait(deadline, self._arrival.ended) or self.stop.cause:
+        if not self.stop.wait(deadline, self.arrive()) or self.stop.cause or self.verdicts.is_set:
             return True
         gate = self._start("wait-peers", lambda: self._await([b.gate for b in self._ballots]))
         if self._wait_for_peers(gate.ended, deadline, only_unguarded):
             return False
-        if not gate.ended.is_set and not self.stop.cause:
+        if not (gate.ended.is_set or self.stop.cause or self.verdicts.is_set):
             self._start("open-gate", self._open_gates)
         return True
 
@@ -203,7 +241,9 @@ class Agreement:
     def cast(self, objections: Mapping[str, Cause], deadline: Deadline) -> None:
         """Votes and starts to listen, unless it is too late for that."""
         # In turn, so that a healthy teardown needs one connection.
-        if self.stop.wait(deadline, self._arrival.ended) and not self.stop.cause:
+        if self.stop.wait(deadline, self.arrive()) and not (
+            self.stop.cause or self.verdicts.is_set
+        ):
             self._voted = True
             self.stop.wait(deadline, self._start("vote", lambda: self._vote(objections)).ended)
             self.listen(in_touch=False)
@@ -229,7 +269,7 @@ class Agreement:
         the verdicts to abort that the store has already, if it answers in time."""
 
         def vote() -> Verdicts:
-            self._clock.never().wait(self._arrival.ended)
+            self._clock.never().wait(self.arrive())
             self._vote(objections)
             found = {key: self._member.read(b.verdict) for key, b in self._ballot_of.items()}
             return {key: v for key, v in found.items() if v and v.action is Action.ABORT}
@@ -290,6 +330,8 @@ class Agreement:
     def finish(self, deadline: Deadline) -> bool:
         """Waits for this rank's requests. Returns whether all have ended. Any thread may call."""
         self._over.set(None)
+        if self._whole_world and self._member.epoch is not None:
+            self._member.news.on_verdict = lambda verdict: None
         return all(deadline.wait(call.ended) for call in self._calls)
 
     def sign_off_subgroups(self, deadline: Deadline, *, lingers: bool) -> None:

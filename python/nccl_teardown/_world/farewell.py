@@ -36,12 +36,13 @@ class Farewell:
         self._saving = False
         self._begun, self._over = Latch[None](), Latch[None]()
         self._lease = self._clock.after(0)
+        self._pause = timing.crowd(member.size)
 
     def tell(self, *, saving: bool) -> None:
         """Call as soon as this rank knows of the failure, and again whenever `saving` changes."""
         self._saving = saving
         if not self._begun.is_set:
-            self._lease = self._clock.after(timing.HOST_LINGER)
+            self._lease = self._clock.after(timing.HOST_LINGER + 2 * self._pause)
         if self._begun.set(None):
             BackgroundCall(self._clock, "farewell", self._run)
 
@@ -71,6 +72,7 @@ class Farewell:
 
     def _run(self) -> None:
         member = self._member
+        self._clock.after(self._pause).wait()  # The other ranks are still reading the news.
         with contextlib.suppress(Exception):  # The store may have gone with the rank that failed.
             gone = self._count_dead_neighbours()
             self._await_everyone(_HEARD * (1 + gone))
@@ -107,7 +109,7 @@ class Farewell:
                 next_beat = self._clock.after(timing.HEARTBEAT)
             if total != last:
                 patience = timing.SAVER_SILENCE if savers else timing.HOST_LINGER
-                last, self._lease = total, self._clock.after(patience)
+                last, self._lease = total, self._clock.after(patience + 2 * self._pause)
             return (total % _SAVING >= expected and not savers) or self._lease.passed()
 
-        self._clock.never().poll(all_are_done, timing.FAREWELL_LOOK)
+        self._clock.never().poll(all_are_done, timing.FAREWELL_LOOK, self._pause)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -31,16 +32,18 @@ def _size_of(path: str) -> int:
 class Handover:
     """The Process owns it. A world's teardown calls it, and then the next init, in turn.
 
-    A teardown leaves a mark on the store, which holds its epoch. A store without this process's
-    mark is left as torch makes it. On a marked one, each seat (a rank in a world of some size)
-    counts its worlds in the store. All seats of a world have counted alike, whichever processes
-    sat in them and whatever worlds of other sizes came between, so the count is the prefix.
+    This process puts a label on the store, and a teardown marks that label with its epoch. A store
+    with no marked label is left as torch makes it. On a marked one, each seat (a rank in a world of
+    some size) counts its worlds in the store. All seats of a world have counted alike, whichever
+    processes sat in them and whatever worlds of other sizes came between, so the count is the
+    prefix.
     """
 
     def __init__(self, context: Context) -> None:
         self._context, self._clock = context, context.clock
         self._patches = PatchSets()
         self._across_restarts = False
+        self._marks: dict[bytes, str] = {}
         self._attempt: str | None = None
         self._marked: Latch[Any] | None = None
         self._last_file: tuple[str, int] | None = None  # Its path and size.
@@ -77,9 +80,15 @@ class Handover:
     def _marker(self) -> str:
         return f"used-by/{self._context.system.this_process()}"
 
+    def label(self, member: Membership) -> bytes:
+        """**This can block for ever,** but only the first time."""
+        if member.label is None:
+            member.label = member.client.put_once_outside_world(self._marker(), uuid.uuid4().hex)
+        return member.label
+
     def mark(self, member: Membership) -> None:
         """**This can block for ever.**"""
-        member.client.put_once_outside_world(self._marker(), member.epoch or member.join())
+        self._marks.setdefault(self.label(member), member.epoch or member.join())
         if (path := member.client.store.path) is not None:
             self._last_file = (path, _size_of(path))
 
@@ -143,7 +152,9 @@ class Handover:
                 return None
         except (RuntimeError, NotImplementedError):  # torch will report a store that is broken.
             return None
-        worlds = f"nccl_teardown/after-{store.get(marker).decode(errors='replace')}/size-{size}"
+        if (epoch := self._marks.get(bytes(store.get(marker)))) is None:
+            return None
+        worlds = f"nccl_teardown/after-{epoch}/size-{size}"
         while True:
             prefix = f"{worlds}/{store.add(f'{worlds}/seat/{rank}', 1)}"
             if not store.check([f"{prefix}/given-up"]):

@@ -125,7 +125,7 @@ class Inquiry:
             done = is_done(count)
             return done or quiet_until.passed()
 
-        self._clock.never().poll(look, timing.PEER_LOOK)
+        self._clock.never().poll(look, timing.PEER_LOOK, 2 * timing.crowd(member.size))
         return done
 
     def _read(self, member: Membership, result: str) -> None:

@@ -43,7 +43,8 @@ class Liveness:
         beats = self._glance(f"beat/{peer}") if running is None else None
         alive = running or (running is None and beats != self._beats)
         self._beats, self._missed = beats, 0 if alive else self._missed + 1
-        silent = self._missed >= math.ceil(self._silence / timing.HEARTBEAT)
+        allowed = self._silence / timing.heartbeat(self._member.size)
+        silent = self._missed >= math.ceil(max(allowed, timing.SHORTEST_SILENCE / timing.HEARTBEAT))
         if not (running is False or silent) or self._glance(f"left/{peer}"):
             return None
         if running is False:

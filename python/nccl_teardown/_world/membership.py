@@ -41,6 +41,7 @@ class Membership:
     ) -> None:
         self.clock, self.system, self.client = clock, system, client
         self.rank, self.size = rank, size
+        self.label: bytes | None = None  # What Handover has put on the store.
         self._verdict = Latch[Message]()
         # By size, since a world that has shrunk shares its store with the ranks that it left out.
         self._pointer = f"epoch-of-{size}"

@@ -17,7 +17,8 @@ MAX_BYTES = 65536
 
 
 class Action(TextEnum):
-    # Verdicts. ABORT is also an objection to one group, and the news that the job has failed.
+    # Verdicts. ABORT is also an objection to one group, and the news that the job has failed. As
+    # news, DESTROY and FOLLOW are the world's verdict.
     DESTROY = "destroy"
     MIXED = "mixed"  # Destroy the groups that nobody objected to.
     FOLLOW = "follow"  # A peer is inside torch's own destroy, and waits there for us.
@@ -27,7 +28,7 @@ class Action(TextEnum):
     WAITING = "waiting"  # A rank is waiting for its peers, so they should give signs of life.
     GONE = "gone"  # A rank's process has ended or been replaced. That need not be a failure.
     SILENT = "silent"  # A rank has given no sign of life for a while.
-    LEFT = "left"  # Some ranks have stopped waiting and ended their world, with no failure.
+    LEFT = "left"  # The world's verdict is to abort, with no failure.
     EXPLAIN = "explain"  # A rank asks for everyone's evidence. The text names the inquiry.
     RECHECK = "recheck"  # Wakes the monitors, to see whether to stop or to change their epoch.
     CLOSED = "closed"  # No more news will come.

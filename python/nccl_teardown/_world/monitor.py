@@ -51,8 +51,11 @@ class Monitor:
         standstill: Standstill,
         failed: Callable[[], None],
         blocks: Blocks,
+        prepare: Callable[[], None],
     ) -> None:
         self._blocks = blocks
+        self._prepare = prepare  # Makes the requests that the teardown would otherwise have to.
+        self._is_seated = False
         self._failed = failed  # Called once the stop signal is set. It must not block.
         self._torch, self._standstill = torch, standstill
         # A rank that will start no more collectives: it is gone, or has finished too early.
@@ -76,6 +79,12 @@ class Monitor:
     @property
     def is_on(self) -> bool:
         return not self._stopped.is_set
+
+    @property
+    def can_hear_verdict(self) -> bool:
+        """Whether it is blocked on the news of the right epoch, as far as is known."""
+        is_listening = self._listener is not None and not self._listener.ended.is_set
+        return self._is_seated and is_listening and not self._member.news.has_told_verdict
 
     def silent_peer(self) -> Cause | None:
         """A rank that has recently been called silent."""
@@ -119,7 +128,7 @@ class Monitor:
 
     def stop(self) -> None:
         """Never blocks."""
-        self.since_init = False
+        self.since_init = self._is_seated = False
         self._stopped.set(None)
 
     def wait_for_end(self, deadline: Deadline) -> bool:
@@ -143,12 +152,14 @@ class Monitor:
                 if not joined and member.verdict is None:
                     member.join()
                     joined = True
+                    self._prepare()
+                    self._is_seated = not stopped.is_set
                 if previous is not None:  # It passes on whatever it hears last.
                     self._clock.never().wait(previous.ended, stopped)
                     previous = None
                 news = None if stopped.is_set else member.news.next(stopped)
                 pause = timing.FIRST_RECONNECT
-                if news is None or news.action is Action.CLOSED:
+                if news is None or news.action in (Action.CLOSED, Action.DESTROY):
                     return
                 if news.is_failure:
                     # A rank whose world has ended with no failure keeps its exit code.
@@ -165,11 +176,12 @@ class Monitor:
                     self._renew_lease()
                 elif news.action is Action.EXPLAIN and self.is_on:
                     self.asked(news.text)
-                elif news.action is Action.LEFT:
+                elif news.action in (Action.LEFT, Action.FOLLOW):
                     self._peers_have_left = True
                 elif news.action is Action.RECHECK and self.is_on:
-                    joined = False
+                    joined = self._is_seated = False
             except Exception as error:
+                self._is_seated = False
                 # The first failure may be one connection's. The second is the store's.
                 lost = pause > timing.FIRST_RECONNECT and member.verdict is None
                 if lost and isinstance(error, ConnectionRefusedError) and self.needs_store():
@@ -199,7 +211,8 @@ class Monitor:
                 self._look_for_trouble(liveness)
             except Exception:  # Without the store, nobody's silence means anything.
                 liveness = Liveness(member, self._torch, self._silence)
-            if self._clock.after(timing.HEARTBEAT).wait(self._stopped, self._stop.failure):
+            pause = timing.heartbeat(member.size)
+            if self._clock.after(pause).wait(self._stopped, self._stop.failure):
                 return
 
     def _look_for_trouble(self, liveness: Liveness) -> None:
@@ -211,8 +224,8 @@ class Monitor:
             # A rank that ended with the world is no news.
             if action is Action.GONE and member.read(WORLD_VERDICT) is None:
                 self.departure.set(cause)
-                member.post(action, cause)
                 self.end_waits(Action.ABORT, cause)
+                member.post(action, cause)
             elif action is Action.SILENT and self.silent_peer() is None:
                 member.post(action, cause)
         groups = [group for group in self._torch.groups() if not self._blocks.cover(group)]

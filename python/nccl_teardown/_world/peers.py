@@ -55,7 +55,14 @@ class Peers:
         self.member = membership(context.clock, context.system, self._client, rank, size)
         standstill = Standstill(self.member, context.torch, training_place, device)
         self.monitor = Monitor(
-            self.member, context.torch, stop, usable, standstill, failed, context.blocks
+            self.member,
+            context.torch,
+            stop,
+            usable,
+            standstill,
+            failed,
+            context.blocks,
+            self._prepare,
         )
         self.farewell, self.job_name = Farewell(self.member), store.job_name
         self._context, self._finished = context, Latch[FinishedRank]()
@@ -67,6 +74,11 @@ class Peers:
         self._closing = Latch[BackgroundCall[None]]()
         self._news_is_closed = False
 
+    def _prepare(self) -> None:
+        if self._client.store.has_connections:
+            self._handover.label(self.member)
+            self._client.keep_ready(2)  # The monitor's wait takes one.
+
     # Ballots.
 
     def agree(
@@ -76,8 +88,10 @@ class Peers:
         *,
         whole_world: bool,
         stock_peer_waits: Callable[[], bool] = lambda: False,
+        may_be_quick: bool = False,
     ) -> Agreement:
-        """Arrives at the ballots on the groups with these keys and sizes."""
+        """Arrives at the ballots on the groups with these keys and sizes. With `may_be_quick`, it
+        may leave that to the caller."""
         member = self.member
         if whole_world:
             ballots = dict.fromkeys(sizes, Ballot(member, WORLD, member.size))
@@ -85,7 +99,9 @@ class Peers:
             self._rounds.update(sizes.keys())
             names = {key: f"group/{key}/{self._rounds[key]}" for key in sizes}
             ballots = {key: Ballot(member, names[key], size) for key, size in sizes.items()}
-        return Agreement(member, ballots, stop, stock_peer_waits)
+        quick = may_be_quick and whole_world and self.monitor.can_hear_verdict
+        quick = quick and self._client.store.has_connections and not self.earlier_objections(sizes)
+        return Agreement(member, ballots, stop, stock_peer_waits, postponed=quick)
 
     def note_aborted(self, keys: Iterable[str]) -> None:
         """Records subgroups that this rank did not destroy together with its peers."""
@@ -160,10 +176,14 @@ class Peers:
         """The keys of the idle groups whose connections this rank closed while it waited."""
         return set() if (finished := self._finished.value) is None else set(finished.closed_gloo)
 
-    def leave_world(self, agreement: Agreement, deadline: Deadline) -> Latch[float]:
+    def leave_world(
+        self, agreement: Agreement, deadline: Deadline, *, at_exit: bool
+    ) -> Latch[float]:
         """Starts this rank's last requests. The latch says when they are done."""
         linger = deadline.within(timing.HOST_LINGER)
-        leaving = BackgroundCall(self._clock, "sign-off", lambda: self._sign_off(agreement, linger))
+        leaving = BackgroundCall(
+            self._clock, "sign-off", lambda: self._sign_off(agreement, linger, at_exit)
+        )
         self._hand_over(leaving)
         return leaving.ended
 
@@ -181,7 +201,7 @@ class Peers:
             if (server := self._client.store.server_started_by_torch()) is not None:
                 self._handover.keep_serving(server)
 
-    def _sign_off(self, agreement: Agreement, linger: Deadline) -> None:
+    def _sign_off(self, agreement: Agreement, linger: Deadline, at_exit: bool) -> None:
         member, ballot = self.member, Ballot(self.member, WORLD, self.member.size)
         quiet = agreement.finish(linger)
         verdict = member.verdict
@@ -193,16 +213,24 @@ class Peers:
         if everyone_voted:
             self._news_is_closed = True
             self.monitor.stop()
-            if not self.monitor.wait_for_end(self._clock.after(0)):
+            if not (member.news.is_over or self.monitor.wait_for_end(self._clock.after(0))):
                 member.post(Action.CLOSED)
-                quiet &= self.monitor.wait_for_end(linger)
+            quiet &= self.monitor.wait_for_end(linger)
+        # A job that is exiting need not tidy the store, and a launcher's does not end with a rank.
+        tidies = everyone_voted and not at_exit
+        if everyone_voted and at_exit and self._client.is_launchers:
+            return
+        if tidies:
             with contextlib.suppress(RuntimeError):  # Not every store can delete.
                 self.monitor.delete_keys()
                 if self._finished.value is not None:
                     self._finished.value.delete_keys()
                 member.give_up_seat()
         host_until = linger if self._client.is_hosted_here() else None
-        if ballot.sign_off(still_reading=not quiet, host_until=host_until) and everyone_voted:
+        is_last = ballot.sign_off(
+            still_reading=not quiet, host_until=host_until, all_came=everyone_voted
+        )
+        if is_last and tidies and ballot.is_read_by_all():
             member.retire_epoch()
             member.news.delete()
             self._client.delete(member.key(EXPECTED))

@@ -50,6 +50,13 @@ class StoreClient:
         self._store = None
         self._idle.clear()
 
+    def keep_ready(self, count: int) -> None:
+        """Opens connections now, so that a teardown need not."""
+        while self.store.has_connections and len(self._idle) < count:
+            self._idle.append(self.store.connect())
+        if self.is_closed:
+            self._idle.clear()
+
     def _once(self, request: Callable[[Store], T]) -> T:
         try:
             connection = self._idle.pop()
@@ -85,10 +92,10 @@ class StoreClient:
         """The first writer wins. Unlike `set`, this fails if the server is gone."""
         return self.swap(key, "", value)
 
-    def put_once_outside_world(self, key: str, value: str) -> None:
+    def put_once_outside_world(self, key: str, value: str) -> bytes:
         """`put_once` on the store as it was given to init_process_group."""
         outer = self.store.as_given_to_init
-        self._retried(lambda store: outer(store).compare_set(_ROOT + key, "", value))
+        return bytes(self._retried(lambda store: outer(store).compare_set(_ROOT + key, "", value)))
 
     def glance(self, key: str) -> bytes | None:
         """The value or None, in one request. On a TCPStore that wakes whoever waits for the key."""
@@ -99,7 +106,9 @@ class StoreClient:
         return bool(self._retried(lambda store: store.check([_ROOT + key])))
 
     def get(self, key: str) -> bytes:
-        """For a key that is known to exist."""
+        """For a key that is known to exist. torch's own `get` takes two requests."""
+        if self.store.has_connections and (value := self.glance(key)) is not None:
+            return value
         return bytes(self._retried(lambda store: store.get(_ROOT + key)))
 
     def delete(self, key: str) -> None:

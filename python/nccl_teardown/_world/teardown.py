@@ -17,7 +17,7 @@ from .._errors import describe, traceback_of
 from .._report import Outcome, Reason, Report, Result, log, log_escalations
 from .._torch.target import Kind, Target
 from . import stuck_threads
-from .agreement import Agreement
+from .agreement import Agreement, Verdicts
 from .context import Context
 from .decision import Decision, as_seen_by
 from .drain import Drain
@@ -133,8 +133,7 @@ class GroupTeardown:
             try:
                 left = None
                 if peers and agreement:
-                    leave = peers.leave_world if self.whole_world else peers.leave_subgroups
-                    left = leave(agreement, self._end)
+                    left = self._start_leaving(peers, agreement)
                 self._obstacles.wait_for(frees, self._targets, library, self._end)
             except Exception as error:  # The frees have begun, so their results must still be told.
                 self._report.notes.append(f"the teardown itself failed: {describe(error)}")
@@ -178,11 +177,14 @@ class GroupTeardown:
     def _open_ballots(self, library: _core.Library | None) -> Agreement | None:
         if self._peers is None:
             return None
+        request = self._request
         return self._peers.agree(
             {target.key: target.size for target in self._targets},
             self.stop,
             whole_world=self.whole_world,
             stock_peer_waits=functools.partial(self._torch.stock_peer_waits, library),
+            may_be_quick=not (request.error or request.graphs or request.companions)
+            and all(target.mode != "abort" for target in self._targets),
         )
 
     def _decide(
@@ -204,6 +206,15 @@ class GroupTeardown:
         start, grace = self.began, request.budget.grace
         if wanted:
             drain.ends_at_once(self._clock.after(0))  # It runs beside the wait for peers.
+        if agreement and agreement.is_postponed:
+            with self._phase("agree"):
+                verdicts = self._agree_at_once(agreement, drain, wanted)
+            if verdicts:
+                self._start_clock(
+                    start if request.peer_timeout is None else self._clock.now(), grace
+                )
+                decision = Decision(self._rank, {}, {}, verdicts)
+                return decision, self.losses.weigh(self._targets, decision, drain, self._end)
         if agreement and wanted and request.peer_timeout is not None:
             with self._phase("peers"):
                 if not self._wait_for_late_ranks(agreement, drain, request.peer_timeout):
@@ -237,6 +248,18 @@ class GroupTeardown:
                 self._explainer.note_out_of_time()
             decision = self._agree(agreement, objections, undrained)
         return decision, self.losses.weigh(self._targets, decision, drain, self._end)
+
+    def _agree_at_once(
+        self, agreement: Agreement, drain: Drain, wanted: set[str]
+    ) -> Verdicts | None:
+        """None, once this rank has arrived, unless its work is done and no rank is late."""
+        request = self._request
+        limit = self._clock.at(self.began + (request.peer_timeout or request.budget.grace / 2))
+        is_idle = limit.within(timing.IDLE_DEVICE_BUSY_HOST).wait(drain.ended)
+        if is_idle and not (drain.wait(wanted, limit, self.stop, Latch()) or self.stop.cause):
+            return agreement.vote_on_arrival(limit)
+        agreement.arrive()
+        return None
 
     def _wait_for_late_ranks(self, agreement: Agreement, drain: Drain, limit: float) -> bool:
         """False if it gave up on ranks that are not guarded."""
@@ -358,6 +381,12 @@ class GroupTeardown:
         )
         self._end.within(timing.DRAIN_LOOK).wait(look.ended)
         return (look.value or set()) | (self._peers.closed_gloo() if self._peers else set())
+
+    def _start_leaving(self, peers: Peers, agreement: Agreement) -> Latch[float]:
+        agreement.arrive()
+        if self.whole_world:
+            return peers.leave_world(agreement, self._end, at_exit=self._request.at_exit)
+        return peers.leave_subgroups(agreement, self._end)
 
     def _leave_store(self, peers: Peers, left: Latch[float], results: list[Result]) -> None:
         limit = peers.sign_off_limit() if self.whole_world else timing.STORE_PATIENCE

@@ -13,10 +13,11 @@ from multiprocessing.connection import Connection
 from unittest import mock
 
 import nccl_teardown as nt
-from nccl_teardown import _core
-from nccl_teardown._cli.workload import Rank
 
+from .. import _core
+from .._cli.workload import Rank
 from . import processes
+from .crew import Crew
 from .latency import POLL
 
 
@@ -53,28 +54,6 @@ def _one_communicator(rank: Rank) -> dict[str, float]:
         comm.destroy() if name == "destroy_s" else rank.nccl.ncclCommDestroy(handle)
         times[name].append(time.perf_counter() - began)
     return {name: statistics.median(values) for name, values in times.items()}
-
-
-def _cores(seconds: float) -> float:
-    before = time.process_time()
-    time.sleep(seconds)
-    return (time.process_time() - before) / seconds
-
-
-def _waiting(rank: Rank) -> dict[str, float]:
-    """The process's CPU time while a destroy waits, less that of the stuck collective alone."""
-    comm, figures = rank.connect("stuck"), {}
-    if rank.rank == 0:
-        rank.all_reduce(comm)
-        time.sleep(0.5)
-        alone = _cores(2)
-        before, began = time.process_time(), time.perf_counter()
-        comm.destroy(timeout=10, grace=5)
-        during = (time.process_time() - before) / (time.perf_counter() - began)
-        figures = {"waiting_cores": during - alone, "stuck_alone_cores": alone}
-    rank.meet()
-    comm.abort()
-    return figures
 
 
 def _training_step(rank: Rank) -> dict[str, float]:
@@ -133,16 +112,10 @@ def _abort_after(rank: Rank) -> dict[str, float]:
 
 def _rank_main(rank: Rank, pipe: Connection) -> None:
     logging.getLogger("nccl_teardown").setLevel(logging.CRITICAL)
-    pipe.send(
-        _status(rank)
-        | _one_communicator(rank)
-        | _waiting(rank)
-        | _training_step(rank)
-        | _abort_after(rank)
-    )
+    pipe.send(_status(rank) | _one_communicator(rank) | _training_step(rank) | _abort_after(rank))
 
 
 def measure() -> dict[str, float]:
-    with processes.ranks(_rank_main, 2) as pipes:
-        figures: list[dict[str, float]] = [processes.receive(pipe) for pipe in pipes]
+    with processes.ranks(Crew(), _rank_main, 2) as pipes:
+        figures: list[dict[str, float]] = [processes.receive(pipe) for pipe in pipes.values()]
     return figures[0]

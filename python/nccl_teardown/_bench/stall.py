@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
-from nccl_teardown import _core
+from .. import _core
 
 
 def available() -> bool:

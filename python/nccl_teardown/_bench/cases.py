@@ -10,7 +10,17 @@ GRACE = 1.0
 RAW_STACKS = ("nonblocking", "blocking")
 SCENARIOS = ("healthy", "stuck", "dead-peer", "stalled")
 OURS = ("ours", "ours+wake", "ours abort", "ours abort+wake")
-CONTENDERS = (*OURS, "raw in turn", "torch destroy", "torch abort", "NVRx abort", "megatron")
+# One bare ncclCommAbort of one communicator, which waits one whole poll: the floor for many.
+ONE_ABORT = "one abort"
+CONTENDERS = (
+    *OURS,
+    "raw in turn",
+    "torch destroy",
+    "torch abort",
+    "NVRx abort",
+    "megatron",
+    ONE_ABORT,
+)
 
 
 @dataclass(frozen=True)
@@ -21,10 +31,6 @@ class Case:
     scenario: str
     count: int
     contender: str
-
-    @property
-    def ranks(self) -> int:
-        return 1 if self.scenario == "stalled" else 2
 
     @property
     def cut_off(self) -> float:
@@ -47,11 +53,11 @@ def installed(package: str) -> bool:
 
 def contenders_of(stack: str) -> list[str]:
     if stack in RAW_STACKS:
-        return [*OURS, "raw in turn"]
+        return [*OURS, "raw in turn", ONE_ABORT]
     if stack == "megatron":
         return ["ours", "ours+wake", "megatron"]
     nvrx = ["NVRx abort"] if installed("nvidia_resiliency_ext") else []
-    return [*OURS, "torch destroy", "torch abort", *nvrx]
+    return [*OURS, "torch destroy", "torch abort", *nvrx, ONE_ABORT]
 
 
 def grid(
@@ -64,5 +70,6 @@ def grid(
         # Megatron chooses its own number of groups. This only sets the cut-off.
         for count in ([24] if stack == "megatron" else counts)
         for contender in contenders_of(stack)
-        if contender in only and (stack != "megatron" or scenario == "healthy")
+        if contender in only
+        and (scenario == "healthy" or (stack != "megatron" and contender != ONE_ABORT))
     ]
