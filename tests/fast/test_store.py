@@ -29,6 +29,28 @@ def test_a_job_that_is_training_makes_no_requests(cluster):
     assert [rank.clock.running() for rank in ranks] == [["monitor", "stalls"]] * 8
 
 
+@pytest.mark.parametrize("size", [2, 8, 64])
+@pytest.mark.parametrize(("way_in", "each", "tidying"), [("runner", 3, 1), ("guard", 5, 7)])
+def test_a_healthy_end_takes_a_few_requests_and_no_connection(cluster, size, way_in, each, tidying):
+    def train(rank):
+        rank.init()
+        rank.clock.at(10).wait()
+
+    def program(rank):
+        if way_in == "runner":
+            return rank.runner(lambda: train(rank))
+        with rank.guard():
+            train(rank)
+
+    ranks = cluster.start(program, size)
+    cluster.run(9)
+    requests, connections = cluster.server.requests, cluster.server.connections
+    cluster.run()
+    assert [(rank.code, rank.reports[0].clean) for rank in ranks] == [(0, True)] * size
+    assert cluster.server.requests - requests <= each * size + tidying
+    assert cluster.server.connections == connections
+
+
 def test_signs_of_life_stop_again_after_a_late_rank_has_come(cluster):
     def train(rank):
         group = rank.new_group("all", range(rank.size))

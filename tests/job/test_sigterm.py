@@ -1,5 +1,6 @@
 """SIGTERM, with real ranks on the simulated device."""
 
+import json
 import os
 import signal
 import sys
@@ -264,3 +265,29 @@ def test_a_sighup_handler_that_returns_is_never_overruled(raw_ranks):
         time.sleep(2.5)
 
     raw_ranks(main, size=1, runner=["--preempt-timeout=1"]).succeed()
+
+
+@pytest.mark.parametrize("handler", [False, True])
+def test_after_a_peers_failure_the_launchers_signal_waits_for_no_free(ranks, handler):
+    def main(handler):
+        import atexit
+
+        if handler:
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+        rank.init("nccl")
+        if rank.index == 1:
+            raise ValueError("bad batch")
+        atexit.register(lambda: rank.note(at_exit=dist.get_rank()))
+        rank.slow_save(0.5)
+        try:
+            rank.idle()
+        finally:
+            rank.note(unwound=True)
+
+    job = ranks(main, runner=["--report-dir=."], handler=handler)
+    job.wait(ranks=[1])
+    os.kill(job[0].pid, signal.SIGTERM)
+    assert job.wait().codes == [143, 1] and {"saved", "unwound", "at_exit"} <= job[0].notes.keys()
+    (result,) = json.loads((job.folder / "rank-0.json").read_text())["results"]
+    # With a handler of its own, plain Python would have finalized too.
+    assert result["reason"] == ("peer_failed" if handler else "process_exit")

@@ -134,6 +134,7 @@ STACK_DUMP_LEAD = 0.1  # The stacks are dumped this long before the exit timer f
 
 SIGTERM_POLL = 0.2  # Only a native handler sees the signal while the main thread is blocked.
 BLOCKED_MAIN_THREAD = 1.0  # With no handler of the program's, for Python to run ours.
+BLOCKED_AFTER_FAILURE = 0.2  # The same once the job has failed, when the thread is probably stuck.
 HANDLER_SHARE = 0.25  # After this, a side thread calls the program's handler.
 BLOCKED_SHARE = 0.5  # After this, a main thread that has still not seen the signal is given up.
 LAPSE_SHARE = 0.7  # A program that is still going has chosen to, and is in no hurry any more.

@@ -104,7 +104,8 @@ def measure(
     *,
     remake: bool = True,
 ) -> dict[str, Any]:
-    """Stops at the first hang or error, and after three trials once `allowance` is used up."""
+    """Stops at the first hang or error, and after three trials once `allowance` is used up.
+    Every third trial also makes the groups again."""
     crew = crew or Crew()
     layout = Layout.of(1) if case.scenario == "stalled" else layout or Layout.of(crew.size)
     row: dict[str, Any] = dataclasses.asdict(case) | {"status": "ok", "cut_off": case.cut_off}
@@ -112,7 +113,7 @@ def measure(
     enough = Clock().after(allowance)
     while len(trials) < repeats and not (len(trials) >= 3 and crew.combine(enough.passed(), any)):
         try:
-            trial = _trial(crew, case, layout, len(trials), remake)
+            trial = _trial(crew, case, layout, len(trials), remake and len(trials) % 3 == 0)
         except (RuntimeError, TimeoutError) as error:
             return row | {"status": "error", "error": str(error), "trials": trials}
         if trial is None:
@@ -129,8 +130,8 @@ def measure(
     elif "aborted" in outcomes and case.scenario == "healthy" and "abort" not in case.contender:
         row["status"] = "escalated"
     for name in _MEDIANS:
-        if all(name in trial for trial in trials):
-            row[name] = statistics.median(trial[name] for trial in trials)
+        if values := [trial[name] for trial in trials if name in trial]:
+            row[name] = statistics.median(values)
     spread = {"median": statistics.median(times), "min": min(times), "max": max(times)}
     return row | spread | {"phases": phases, "trials": trials}
 

@@ -23,7 +23,19 @@ context = multiprocessing.get_context("forkserver")
 
 
 def preload() -> None:
-    context.set_forkserver_preload(["torch", f"{__package__}.latency"])
+    context.set_forkserver_preload(["torch", f"{__package__}.command"])
+
+
+def end_with_parent() -> None:
+    """A launcher or a user may kill the process that would have killed this one."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+
+    def wait_and_end() -> None:
+        parent.join()
+        os._exit(1)
+
+    Clock().start_thread("orphan", wait_and_end)
 
 
 class _JobRank(Rank):
@@ -50,6 +62,7 @@ class _JobRank(Rank):
 def _rank_main(
     main: Callable[..., None], variables: dict[str, str], folder: Path, *arguments: Any
 ) -> None:
+    end_with_parent()
     os.environ.update(variables)
     index, size = int(variables["RANK"]), int(variables["WORLD_SIZE"])
     os.dup2(os.open(folder / f"{index}.log", os.O_WRONLY | os.O_CREAT), 2)

@@ -9,6 +9,7 @@ import logging
 import math
 import os
 import resource
+import sys
 import threading
 import time
 import traceback
@@ -140,6 +141,7 @@ def _play(pipe: Connection, port: int, ranks: range, size: int, ending: str) -> 
 
     logging.getLogger("nccl_teardown").setLevel(logging.CRITICAL)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    sys.setswitchinterval(_LIMIT)  # Or each thread that waits for the GIL wakes 200 times a second.
     try:
         shared = dist.PrefixStore("0/", dist.TCPStore("127.0.0.1", port))
         if ending in ("barrier", "counter"):
@@ -169,6 +171,7 @@ def _started(main: Callable[..., None], *arguments: Any) -> Iterator[tuple[Conne
 
 
 def _with_files(main: Callable[..., None], *arguments: Any) -> None:
+    processes.end_with_parent()
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     main(*arguments)

@@ -123,9 +123,10 @@ class StandIn:
         self.process = Process(Context(torch=torch, system=_system(rank)))
         self._exits = exits
         self.job = Job(self.process, Options(), show=_nothing)
-        self.process.open_job(self.job, _nothing)
         world = self.process.world()
         assert world is not None and world.peers is not None
+        world.watched_for_stalls.set(None)  # That thread makes no requests, and only costs a turn.
+        self.process.open_job(self.job, _nothing)
         self.world, self.peers = world, world.peers
         self.told = _Times()
         self.world.stop.failure._alarms[self.told] = None  # type: ignore[index]

@@ -53,6 +53,7 @@ class ExitStatus:
         self._reports: dict[int, Report] = {}
         self._failed_attempts: list[Report] = []
         self._timer_is_armed = False
+        self.skips_finalization = False  # Whether the process is to end right after atexit.
 
     def note(self, **facts: Any) -> None:
         """Records fields of `Facts`."""

@@ -57,6 +57,9 @@ class ExitSteps:
         failed = self._fail_if_uncaught()
         self.run_last_hooks()
         world = self._last_world()
+        if self._exit.skips_finalization:
+            self._process.aftermath.before_exit()
+            self._exit.exit_now()
         if failed:
             self._process.aftermath.wait_for_saves(world, exiting=True)
         if world is not None:

@@ -189,7 +189,15 @@ class Job:
         world = process.fail(error)
         process.run_hooks(success=False)
         # A peer's failure is on the stop signal already, and is the cause that the report gives.
-        self._tear_down(None if world and world.failure_elsewhere() is not None else error)
+        if world is None or world.failure_elsewhere() is None:
+            self._tear_down(error)
+        elif self.owns_process and process.sigterm.would_have_killed(error):
+            # The launcher is waiting, and the exit frees everything. The abort only has to begin,
+            # so that no thread or atexit handler waits for the peers.
+            process.exit.skips_finalization = True
+            BackgroundCall(process.clock, "abort-world", lambda: self._tear_down(None))
+        else:
+            self._tear_down(None)
         process.aftermath.wait_for_saves(world, exiting=self.owns_process)
 
     def _tear_down(self, error: BaseException | None) -> str:
@@ -213,7 +221,7 @@ class Job:
     def _close(self, error: BaseException | None) -> SystemExit | None:
         process = self.process
         try:
-            self._record.complete()
+            self._record.complete(process_exits=process.exit.skips_finalization)
             self._on_end(self.report, error)
         finally:
             process.close_job(self)

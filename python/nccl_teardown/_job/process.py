@@ -61,7 +61,9 @@ class Process:
         self.context, self.clock, self.torch = context, context.clock, context.torch
         self.hooks = HookQueue(context, self._hook_ended, lambda s: self.aftermath.saves_changed(s))
         self.exit = ExitStatus(context.system, self.hooks.not_run)
-        self.sigterm = SigtermHandler(context, self.exit, self.device, self.hooks.awaits_save)
+        self.sigterm = SigtermHandler(
+            context, self.exit, self.device, self.hooks.awaits_save, self._has_failed
+        )
         self.handover, self.watchdog = Handover(context), Watchdog(context)
         self.communicators = OpenCommunicators()
         self.aftermath: Aftermath = Aftermath(
@@ -200,6 +202,10 @@ class Process:
             world.fail(text or describe(error), traceback=traceback_of(error))
         self.aftermath.note_error(error)
         return world
+
+    def _has_failed(self) -> bool:
+        world = self._last_world
+        return world is not None and world.stop.has_failed
 
     def world_failed(self, world: World) -> None:
         if world is self._last_world:

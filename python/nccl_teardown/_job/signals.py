@@ -49,7 +49,9 @@ class SigtermHandler:
         exit_status: ExitStatus,
         device: Callable[[], int | None],
         awaits_save: Callable[[], bool],
+        has_failed: Callable[[], bool],
     ) -> None:
+        self._has_failed = has_failed
         self._context, self._clock, self._hurry = context, context.clock, context.hurry
         self._exit, self._device, self._awaits_save = exit_status, device, awaits_save
         self._jobs: list[Preemptible] = []
@@ -106,6 +108,12 @@ class SigtermHandler:
 
     def exit_asked_for(self) -> SystemExit | None:
         return self._asked if self._jobs else None
+
+    def would_have_killed(self, error: BaseException) -> bool:
+        """Whether `error` stands for a signal that, without us, ends the process on the spot."""
+        notice = self._hurry.notice.value
+        is_ours = notice is not None and not callable(self._chain.theirs[notice.number])
+        return is_ours and error is self._asked
 
     def owe_exit(self, asked: SystemExit, notice: Notice) -> None:
         """For an exit that another exception kept from being raised. It comes when the program
@@ -218,7 +226,11 @@ class SigtermHandler:
     # The watcher.
 
     def _watch(self, removed: Latch[None]) -> None:
-        while not self._clock.after(timing.SIGTERM_POLL).wait(removed):
+        def pause() -> float:
+            """After a failure, the launcher's signal is about to come."""
+            return timing.LONGEST_POLL if self._has_failed() else timing.SIGTERM_POLL
+
+        while not self._clock.after(pause()).wait(removed):
             self.deliver_held()  # If a save has run out of time.
             self._paused = paused = Latch[None]()
             if (jobs := self._jobs) and (notice := self.notice()):
@@ -237,7 +249,8 @@ class SigtermHandler:
             self._bound_exit(notice)
         patience = at(timing.HANDLER_SHARE)
         if not callable(theirs):
-            patience = patience.within(timing.BLOCKED_MAIN_THREAD)
+            brief = timing.BLOCKED_AFTER_FAILURE if self._has_failed() else timing.FOREVER
+            patience = patience.within(min(brief, timing.BLOCKED_MAIN_THREAD))
         if not patience.wait(self._handled, paused):
             code: int | None = usual_code
             if callable(theirs):

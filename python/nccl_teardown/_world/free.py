@@ -76,8 +76,12 @@ class BackendFrees:
         self._grace_end, self._stop, self._hold_back = grace_end, stop, hold_back
         self._flag_deadline = context.clock.after(timing.FLAG_LIMIT)
         steps = [(t, kind, b, cause_for(t, kind)) for t in targets for kind, b in t.backends]
-        # Each holds the time from which that backend's abort flag is up.
-        self._flags = {id(b): Latch[Deadline]() for _, kind, b, c in steps if c and kind.is_nccl}
+        # Each holds the time from which that backend's abort flag is up, or its destroy is queued.
+        self._flags = {
+            id(backend): Latch[Deadline]()
+            for _, kind, backend, cause in steps
+            if (cause and kind.is_nccl) or kind is Kind.NCCL2
+        }
         self._frees: list[_Free] = []
         for target in targets:
             abort = any(cause for other, _, _, cause in steps if other is target)
@@ -92,7 +96,9 @@ class BackendFrees:
     def _flag_is_up(self, backend: Backend, kind: Kind) -> None:
         """A free waits for the whole device, so none starts until every abort flag is up.
 
-        The classic backend raises its flag and frees in one call, which it is about to make.
+        The classic backend raises its flag and frees in one call, which it is about to make. The
+        newer one's destroys also start together: each spins until the peer has begun the same one,
+        which would take the cores from the threads that have yet to begin theirs.
         """
         if (own := self._flags.get(id(backend))) is not None:
             own.set(self._context.clock.after(timing.FLAG_LEAD * (kind is Kind.NCCL)))

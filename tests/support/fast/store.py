@@ -8,7 +8,7 @@ class Server:
         self.scheduler, self.keys, self.requests = scheduler, {}, 0
         self.host = None  # The link of the rank that runs it. Otherwise a launcher's agent does.
         self.alive, self.frozen_until, self.is_torchruns = True, 0.0, False
-        self.links, self.waiters = [], {}
+        self.links, self.waiters, self.connections = [], {}, 0
 
     def write(self, key, value):
         self.keys[key] = value
@@ -47,6 +47,7 @@ class Link:
         self.clock.sleep(0.001)
         if not self.server.alive or self.down_until > self.server.scheduler.now:
             raise ConnectionRefusedError
+        self.server.connections += 1
         return Connection(self)
 
     def is_hosted_here(self):
