@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <system_error>
 #include <thread>
+#include <utility>
 
 #include "deadline.h"
 #include "signal_mask.h"
@@ -63,6 +64,16 @@ void endProcess(int code, const char* why) {
 
 namespace {
 
+const char* nameOf(int number) {
+  constexpr std::pair<int, const char*> kNames[] = {
+      {SIGTERM, "SIGTERM"}, {SIGHUP, "SIGHUP"},   {SIGINT, "SIGINT"},   {SIGQUIT, "SIGQUIT"},
+      {SIGUSR1, "SIGUSR1"}, {SIGUSR2, "SIGUSR2"}, {SIGALRM, "SIGALRM"}, {SIGXCPU, "SIGXCPU"}};
+  for (auto [known, name] : kNames) {
+    if (known == number) return name;
+  }
+  return "a signal";
+}
+
 void watch() {
   pthread_setname_np(pthread_self(), "nccl-exit-timer");
   for (;; std::this_thread::sleep_for(kTick)) {
@@ -71,8 +82,9 @@ void watch() {
     }
     for (int number = 1; number < NSIG; ++number) {
       if (!signals[number].acknowledged && signalAge(number) >= signals[number].limit) {
-        endProcess(128 + number, number == SIGHUP ? "Python did not get to handle SIGHUP in time"
-                                                  : "Python did not get to handle SIGTERM in time");
+        char why[64];  // endProcess does not return, so this outlives its thread's use of it.
+        snprintf(why, sizeof why, "Python did not get to handle %s in time", nameOf(number));
+        endProcess(128 + number, why);
       }
     }
   }

@@ -1,4 +1,5 @@
 import functools
+import subprocess
 from importlib.metadata import version
 
 import pytest
@@ -119,3 +120,12 @@ def importable_frameworks(request, import_error):
             required = request.config.getoption("require_frameworks")
             reason = f"{module} cannot be imported with torch {version('torch')}: {error}"
             (pytest.fail if required else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def only_loopback():
+    """For servers that listen on every address, and for Ray, which asks cloud metadata services."""
+    command = ["ip", "-oneline", "link", "show", "up"]
+    links = subprocess.run(command, capture_output=True, text=True, check=True, timeout=30).stdout
+    if [line.split()[1] for line in links.splitlines()] != ["lo:"]:
+        pytest.fail("this needs a network namespace with loopback alone; use scripts/frameworks.py")

@@ -17,3 +17,9 @@ def recipe(heading):
     words = shlex.split(example(heading))
     assert words[:3] == ["torchrun", "--nproc-per-node", "8"] and words[-1] == "ARGS..."
     return words[3:-1]
+
+
+def command(heading, page="docs/frameworks.md"):
+    """The last command of a shell recipe, for two ranks and without the user's arguments."""
+    words = shlex.split(example(heading, page).replace("\\\n", " ").strip().splitlines()[-1])
+    return ["2" if word == "8" else word for word in words if word != "ARGS..."]

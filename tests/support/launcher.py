@@ -44,6 +44,7 @@ QUIET_WATCHDOG = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_RETHROW_CU
 def child_environment(*, simulated=True, nccl=None):
     variables = simulate.environment(nccl) if simulated else dict(os.environ)
     path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    variables.setdefault("SLURM_CONF", os.devnull)  # Without one, Slurm's commands ask DNS.
     return variables | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"} | DUMPS
 
 

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal
 
 from .._errors import describe, exit_code
 from .._report import Reason
-from . import timing
+from . import spelling, timing
 from .stop import Cause
 
-Seconds = float | timedelta
+Seconds = float | timedelta | str
+Signals = str | int | Iterable[str | int]
 Mode = Literal["auto", "destroy", "abort"]
 Modes = Mode | Mapping[Any, Mode]
 
@@ -25,12 +26,29 @@ def seconds(name: str, value: object) -> float:
     """Checks the duration that was given as the argument `name`."""
     if isinstance(value, timedelta):
         value = value.total_seconds()
+    elif isinstance(value, str) and (spelled := spelling.duration(value)) is not None:
+        value = spelled
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number of seconds or a timedelta, not {value!r}")
+        raise TypeError(
+            f"{name} must be a number of seconds, a timedelta, or text with a unit such as '30s', "
+            f"not {spelling.quoted(value)}"
+        )
     number: Any = value
     if not 0 <= number < math.inf:
         raise ValueError(f"{name} must be finite and not negative, not {value!r}")
     return float(min(number, timing.FOREVER))
+
+
+def typed_seconds(name: str, text: str) -> float:
+    """The same for a command line or a variable, where a bare number is text too."""
+    try:
+        number = float(text) if (spelled := spelling.duration(text)) is None else spelled
+    except ValueError:
+        raise ValueError(
+            f"{name} must be a number of seconds, or a time such as 30s, 10m or 1h30m, "
+            f"not {spelling.quoted(text)}"
+        ) from None
+    return seconds(name, number)
 
 
 def flag(name: str, value: object) -> bool:
@@ -49,14 +67,15 @@ def integer(name: str, value: object, low: int, high: int) -> int:
 
 def choice(name: str, value: object, allowed: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in allowed:
-        kind = ValueError if isinstance(value, str) else TypeError
-        raise kind(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
+        kind, shown = ValueError if isinstance(value, str) else TypeError, spelling.quoted(value)
+        raise kind(f"{name} must be one of {', '.join(map(repr, allowed))}, not {shown}")
     return value
 
 
 @dataclass(frozen=True)
 class Budget:
-    """`timeout` bounds a whole call, and `grace` is the part of it for the graceful path."""
+    """`timeout` bounds the teardown itself, after any hooks and the wait for late ranks. `grace` is
+    the part of it for the graceful path."""
 
     timeout: float
     grace: float

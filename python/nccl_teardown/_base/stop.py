@@ -25,7 +25,8 @@ class Cause:
     origin: str = ""
 
 
-# The signals that ask a job to end. Wherever the code speaks of SIGTERM, SIGHUP is treated alike.
+# The signals that ask a job to end, unless `preempt_signals` names others. Wherever the code speaks
+# of SIGTERM, they are all treated alike.
 PREEMPTING = (signal.SIGTERM, signal.SIGHUP)
 
 

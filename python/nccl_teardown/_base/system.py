@@ -11,7 +11,7 @@ import threading
 from typing import NoReturn
 
 from .. import _core
-from . import identity, interpreter, marks, timing
+from . import identity, interpreter, launchers, marks, timing
 
 
 class System:
@@ -23,6 +23,7 @@ class System:
     is_stopped = staticmethod(identity.is_stopped)
     is_frozen = staticmethod(identity.is_frozen)
     origin = staticmethod(identity.origin)
+    launcher = staticmethod(launchers.innermost)
     pid = staticmethod(os.getpid)
     parent_pid = staticmethod(os.getppid)
 

@@ -19,6 +19,7 @@ EXIT_TIMEOUT = 30.0  # After a failure, for the program's threads and atexit han
 # Set by others.
 
 LAUNCHER_KILL_DELAY = 30.0  # From SIGTERM to SIGKILL, in torchrun, DeepSpeed and Slurm.
+MPIRUN_KILL_DELAY = 1.0  # The same in Open MPI.
 TORCH_KILL_DELAY = 15.0  # From an error to SIGABRT under torch 2.16's watchdog. 2.14 takes 60 s.
 TORCH_HEARTBEAT = 480.0  # The classic backend ends a process whose watchdog is stuck this long.
 TORCH_ERROR_SLEEP = (
@@ -116,6 +117,8 @@ SAVER_SILENCE = 5.0  # A rank that is saving says so at each heartbeat, or is gi
 FAREWELL_LOOK = 0.5  # The longest pause between looks at whether any rank is still saving.
 NODE_LEAD = 2.0  # For a rank that is ready to exit to do so, and for its agent to notice.
 PARENT_LOOK = 0.2  # Between a checkpoint writer's looks at whether its rank is still there.
+LAUNCHER_LOOK = 5.0  # For mpirun or DeepSpeed, which looks once a second, to see the first exit.
+FILE_LOCK = 1.0  # For another rank's write of the termination log.
 VICTIM_DELAY = 2.0  # torchrun blames the earliest error file, and reads whole seconds.
 RAW_PATIENCE = (
     5.0  # Once every rank has finished, for the work of communicators that are left open.

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import _core
+from .._base.arguments import typed_seconds
 from .._cli import launch
 from . import cases, crew, results, scale, session, stall, tables
 from .layout import Layout
@@ -33,6 +34,13 @@ def _positive(text: str) -> int:
     if not (text.strip().isdecimal() and 0 < int(text) < 2**31):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
     return int(text)
+
+
+def _time(text: str) -> float:
+    try:
+        return typed_seconds("it", text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _names(allowed: Any) -> dict[str, Any]:
@@ -66,7 +74,7 @@ def _parser(program: str) -> argparse.ArgumentParser:
         help="communicators or groups of each rank; default: 16",
     )
     add("--repeats", type=_positive, help="trials of each case; default: 3")
-    add("--allowance", type=_positive, default=30, help="seconds after which 3 trials are enough")
+    add("--allowance", type=_time, default=30, help="time after which 3 trials are enough")
     add("--no-remake", action="store_true", help="do not make the groups again, nor measure memory")
     add("--tp", type=_positive, help="the size of a tensor-parallel group")
     add("--pp", type=_positive, help="the number of pipeline stages")

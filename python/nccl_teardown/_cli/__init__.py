@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import re
 import sys
 
 _COMMANDS = {
@@ -28,6 +29,10 @@ def main(arguments: list[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary)
+    # DeepSpeed and torch.distributed.launch put this straight after the module's name.
+    local_rank = [word for word in arguments[:1] if re.fullmatch(r"--local[-_]rank=\d+", word)]
+    arguments = arguments[len(local_rank) :]
     name = parser.parse_args(arguments[:1]).command
-    code: int = importlib.import_module(f"{__name__}.{name}").main(arguments[1:])
+    command = importlib.import_module(f"{__name__}.{name}").main
+    code: int = command(arguments[1:], local_rank) if name == "run" else command(arguments[1:])
     return code

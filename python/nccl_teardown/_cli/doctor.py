@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import json
 import os
 import platform
@@ -10,8 +11,11 @@ from typing import Any
 
 from .. import __version__, _core
 from .._base import library as libraries
+from .._base import timing
+from .._base.arguments import typed_seconds
 from .._errors import describe
 from .._torch import registries
+from . import kill_delays
 from .run import PREFIX
 
 SCHEMA_VERSION = 1
@@ -62,7 +66,11 @@ def _nccl() -> dict[str, Any]:
     }
 
 
-def findings() -> dict[str, Any]:
+def findings(
+    preempt_timeout: float = timing.PREEMPT_TIMEOUT, kill_delay: float | None = None
+) -> dict[str, Any]:
+    given = None if kill_delay is None else [kill_delays.KillDelay("the launcher", kill_delay, "")]
+    delays = given or kill_delays.find()
     names = [name for name in sorted(os.environ) if name in _SETTINGS or name.startswith(PREFIX)]
     return {
         "schema_version": SCHEMA_VERSION,
@@ -72,6 +80,9 @@ def findings() -> dict[str, Any]:
         "torch": _torch(),  # First, so that the NCCL found next is torch's.
         "nccl": _nccl(),
         "environment": {name: os.environ[name] for name in names},
+        "preempt_timeout": preempt_timeout,
+        "kill_delays": [dataclasses.asdict(delay) for delay in delays],
+        "warnings": [text for d in delays if (text := kill_delays.warning(d, preempt_timeout))],
     }
 
 
@@ -96,15 +107,30 @@ def _lines(found: dict[str, Any]) -> list[tuple[str, str]]:
         lines.append(("setting", f"{name}={value}: {_SETTINGS.get(name, 'an option of run')}"))
     if not found["environment"]:
         lines.append(("settings", "none that change teardown"))
-    return lines
+    delays = (f"{delay['launcher']} {delay['seconds']:g} s" for delay in found["kill_delays"])
+    lines.append(("until SIGKILL", ", ".join(delays)))
+    return lines + [("warning", text) for text in found["warnings"]]
 
 
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="nccl-teardown doctor", description=__doc__)
     parser.add_argument("--json", action="store_true", help="print JSON")
-    as_json = parser.parse_args(arguments).json
-    found = findings()
-    if as_json:
+    parser.add_argument("--preempt-timeout", metavar="TIME", help="the one that your job will use")
+    parser.add_argument(
+        "--kill-delay", metavar="TIME", help="your launcher's time from SIGTERM to SIGKILL"
+    )
+    options = parser.parse_args(arguments)
+    name, text = "--preempt-timeout", options.preempt_timeout
+    if text is None:
+        name = f"{PREFIX}PREEMPT_TIMEOUT"
+        text = os.environ.get(name) or str(timing.PREEMPT_TIMEOUT)
+    try:
+        preempt_timeout, delay = typed_seconds(name, text), options.kill_delay
+        kill_delay = None if delay is None else typed_seconds("--kill-delay", delay)
+    except ValueError as error:
+        parser.error(str(error))
+    found = findings(preempt_timeout, kill_delay)
+    if options.json:
         print(json.dumps(found, indent=2))
     else:
         print("\n".join(f"{label:<14}{text}" for label, text in _lines(found)))

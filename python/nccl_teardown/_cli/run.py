@@ -10,45 +10,35 @@ import os
 import pkgutil
 import runpy
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from .._base import arguments as checks
+from .._base import spelling
 from .._base.timing import EXIT_TIMEOUT
-from .._job import runner
+from .._job import runner, termination_log
 from .._job.options import Options
 
 PREFIX = "NCCL_TEARDOWN_"
 _SWITCHES = ("wake_proxies", "keep_watchdog")
-_BOOLEANS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
-
-
-def _seconds(name: str, text: str) -> float:
-    try:
-        number = float(text)
-    except ValueError:
-        raise ValueError(f"{name} must be a number of seconds, not {text!r}") from None
-    return checks.seconds(name, number)
+_seconds, _boolean = checks.typed_seconds, spelling.switch
 
 
 def _code(name: str, text: str) -> int:
+    text = text.strip()
     if not (text.isascii() and text.isdigit() and len(text) < 4):
         raise ValueError(f"{name} must be from 0 to 255, not {text!r}")
     return checks.integer(name, int(text), 0, 255)
 
 
-def _boolean(name: str, text: str) -> bool:
-    return _BOOLEANS[checks.choice(name, text.lower(), list(_BOOLEANS))]
-
-
 def _action(name: str, text: str) -> str:
-    return checks.choice(name, text, ("exit", "report"))
+    return checks.choice(name, spelling.plain(text), ("exit", "report"))
 
 
 def _folder(name: str, text: str) -> Path:
-    return Path(os.path.abspath(text))  # The script may change its directory.
+    return Path(os.path.abspath(os.path.expanduser(text)))  # The script may change its directory.
 
 
 # Name: how to read it, its default, and its help.
@@ -62,6 +52,8 @@ OPTIONS: dict[str, tuple[Callable[[str, str], Any], Any, str]] = {
     "report_dir": (_folder, None, "folder for each rank's report, as rank-N.json"),
     "wake_proxies": (_boolean, False, "wake NCCL's proxy threads to free faster"),
     "keep_watchdog": (_boolean, False, "leave torch's NCCL watchdog as it is"),
+    "preempt_signals": (spelling.signals, Options.preempt_signals, "signals that mean preemption"),
+    "termination_log": (termination_log.checked_path, None, "file for the cause of a failure"),
 }
 
 
@@ -69,27 +61,34 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def _flags(name: str) -> list[str]:
+    """DeepSpeed and accelerate spell theirs with underscores, so people do."""
+    return [_flag(name), f"--{name}"]
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="nccl-teardown run",
         usage="%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]",
         description="Runs a script as python does, and ends the job well.",
-        epilog=f"Each option is also a variable, such as {PREFIX}PEER_TIMEOUT. The flag wins.",
+        epilog=f"Each option is also a variable, such as {PREFIX}PEER_TIMEOUT. The flag wins. "
+        "A time is a number of seconds, or such as 30s, 10m or 1h30m.",
         allow_abbrev=False,
     )
     for name, (_, default, summary) in OPTIONS.items():
-        if name in _SWITCHES:
-            parser.add_argument(_flag(name), action="store_const", const="1", help=summary)
-        else:
-            parser.add_argument(
-                _flag(name), metavar="VALUE", help=f"{summary} (default: {default})"
-            )
+        usual, other = _flags(name)
+        how: dict[str, Any] = {"action": "store_const", "const": "1"}
+        if name not in _SWITCHES:
+            shown = ",".join(s.name for s in default) if isinstance(default, tuple) else default
+            how, summary = {"metavar": "VALUE"}, f"{summary} (default: {shown})"
+        parser.add_argument(usual, help=summary, **how)
+        parser.add_argument(other, help=argparse.SUPPRESS, **how)
     return parser
 
 
 def split(arguments: list[str]) -> tuple[list[str], list[str]]:
     """Our options, and then everything from the script on, which is left exactly as it is."""
-    takes_value = {_flag(name) for name in OPTIONS if name not in _SWITCHES}
+    takes_value = {flag for name in OPTIONS if name not in _SWITCHES for flag in _flags(name)}
     index = 0
     while index < len(arguments) and arguments[index].startswith("-"):
         if arguments[index] == "--":
@@ -148,7 +147,8 @@ def _run_script(script: str, arguments: list[str]) -> None:
     exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), names)
 
 
-def main(arguments: list[str]) -> int:
+def main(arguments: list[str], from_launcher: Sequence[str] = ()) -> int:
+    """`from_launcher` are arguments that the launcher meant to come first among the script's."""
     parser = _parser()
     ours, program = split(arguments)
     flags = vars(parser.parse_args(ours))
@@ -166,7 +166,11 @@ def main(arguments: list[str]) -> int:
         parser.error(f"cannot make the folder for --report-dir: {error}")
 
     if program[0] == "-m":
-        runner.run(functools.partial(_run_module, program[1], program[2:]), settings)
+        runner.run(
+            functools.partial(_run_module, program[1], [*from_launcher, *program[2:]]), settings
+        )
     else:
-        runner.run(functools.partial(_run_script, program[0], program[1:]), settings)
+        runner.run(
+            functools.partial(_run_script, program[0], [*from_launcher, *program[1:]]), settings
+        )
     return 0

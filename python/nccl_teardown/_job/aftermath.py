@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import threading
 from collections.abc import Callable
+from pathlib import Path
 
 from .._base import timing
 from .._base.background_call import BackgroundCall
@@ -21,6 +22,7 @@ from .exit_status import ExitStatus
 from .hook_queue import HookQueue
 from .node import Sign
 from .options import Options
+from .termination_log import TerminationLog
 from .watchdog import Watchdog
 from .writers import Writers
 
@@ -40,8 +42,9 @@ class Aftermath:
         exit_status: ExitStatus,
         options: Callable[[], Options | None],
         watchdog: Watchdog,
+        log_path: Callable[[], Path | None],
     ) -> None:
-        self._watchdog = watchdog
+        self._watchdog, self.termination_log = watchdog, TerminationLog(context, log_path)
         self._context, self._clock, self._system = context, context.clock, context.system
         self._hooks, self._exit, self._options = hooks, exit_status, options
         self.writers = Writers()
@@ -60,6 +63,7 @@ class Aftermath:
         self._keeping, self._attempt_ended = Latch(), Latch()
         if self._failure is not None and self._speaks_for_process(self._failure):
             error_file.remove()
+        self.termination_log.new_attempt()
         self._failure = self._suspected = None
         self._culprit.hide()
         if world is not None and world.peers is not None:
@@ -152,7 +156,25 @@ class Aftermath:
             self._write()
 
     def _claim(self, failure: Failure) -> None:
-        self._culprit.show(self._culprits_time) if failure.leads else self._culprit.hide()
+        self._culprit.show(self._culprits_time) if self._leads(failure) else self._culprit.hide()
+
+    def _leads(self, failure: Failure) -> bool:
+        """Whether this node's other ranks wait for this one's exit. One that is hung keeps them, so
+        it leads only if it will be ended, and the launcher has no other way to learn its name."""
+        launcher, options = self._system.launcher(), self._options()
+        needs_order = launcher is not None and not launcher.reads_error_files
+        will_end = options is None or options.on_peer_failure == "exit"
+        return failure.is_culprit and (failure.arose_here or (needs_order and will_end))
+
+    def is_awaited_by_launcher(self) -> bool:
+        """Whether this rank is to blame, and its peers only keep the launcher's signal from it."""
+        failure, launcher = self._failure, self._system.launcher()
+        return bool(failure and failure.is_culprit and launcher and launcher.keeps_first_code)
+
+    def would_hide_culprits_code(self) -> bool:
+        """Whether the code of a signal would, since the launcher reports the highest."""
+        failure, launcher = self._failure, self._system.launcher()
+        return bool(failure and not failure.is_culprit and launcher and launcher.keeps_highest_code)
 
     def _speaks_for_process(self, failure: Failure) -> bool:
         """A child that is no rank has inherited the name of its parent's error file."""
@@ -161,6 +183,7 @@ class Aftermath:
     def _write(self) -> None:
         if (failure := self._failure) is not None and self._speaks_for_process(failure):
             error_file.write(failure, self._clock.wall())
+            self.termination_log.write(failure)
 
     # The waits.
 
@@ -182,7 +205,18 @@ class Aftermath:
             return
         self._write()
         self.wait_for_saves(None, exiting=True)
-        if not failure.leads:
+        if not self._leads(failure):
+            self._let_culprit_go_first(failure)
+
+    def _let_culprit_go_first(self, failure: Failure) -> None:
+        """It may be on another node, or the launcher may look only now and then. Such a launcher's
+        signal is the proof that it has seen an exit."""
+        self._culprit.wait_for_others(self._stay_alive)
+        launcher, is_signalled = self._system.launcher(), self._context.hurry.notice
+        has_culprit = failure.cause.rank is not None and not failure.is_culprit
+        if launcher and launcher.keeps_first_code and has_culprit and not is_signalled.is_set:
+            self._stay_alive()
+            self._clock.after(timing.LAUNCHER_LOOK).wait(is_signalled)
             self._culprit.wait_for_others(self._stay_alive)
 
     def _stay_alive(self) -> None:

@@ -8,7 +8,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from .._base.arguments import Seconds
-from .._base.patching import Patches
+from .._base.patching import Function, Patches
 from . import patched_destroy, saves
 from .options import Options
 from .process import Process, current
@@ -26,7 +26,12 @@ def _patch_torch(process: Process, patches: Patches) -> None:
     process.torch.watch_async_saves(patches, _save_started)
     process.torch.watch_captures(patches, lambda: current().torch.captures)
     take_over_watchdog(process, patches, lambda: None)
-    patches.wrap(BaseProcess, "start", lambda *call: current().aftermath.writers.start(*call))
+    patches.wrap(BaseProcess, "start", _start_process)
+
+
+def _start_process(original: Function, child: BaseProcess) -> None:
+    process = current()
+    process.aftermath.writers.start(original, child, process.sigterm.signals())
 
 
 def take_over_watchdog(

@@ -15,6 +15,8 @@ from .._base.stop import Cause
 from .._errors import describe
 from .._report import Diagnosis, log
 
+DIAGNOSIS = "Diagnosis: "
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -36,19 +38,22 @@ class Failure:
         return self.rank in blamed if blamed else self.cause.rank == self.rank
 
     @property
-    def leads(self) -> bool:
-        """Whether its node's other ranks wait for its exit. A culprit that is hung would keep
-        them."""
-        return self.is_culprit and self.cause.rank == self.rank
+    def arose_here(self) -> bool:
+        """False for a culprit that is hung, since a peer's timeout is what fails the job."""
+        return self.cause.rank == self.rank
 
-    def as_error_file(self, now: float) -> dict[str, object]:
+    def account(self) -> tuple[str, str, str]:
+        """The cause in one line, that line with the diagnosis, and the culprit's traceback."""
         cause, found = self.cause, self.diagnosis
         summary, shown = cause.detail, cause.traceback
         if found and found.culprits and found.culprits != [cause.rank]:
             summary, shown = f"{named(found.culprits)} failed", ""
         elif cause.rank is not None:
             summary = f"rank {cause.rank} failed: {summary}"
-        text = f"{summary}\n" + (f"Diagnosis: {found.summary}\n" if found else "")
+        return summary, f"{summary}\n" + (f"{DIAGNOSIS}{found.summary}\n" if found else ""), shown
+
+    def as_error_file(self, now: float) -> dict[str, object]:
+        summary, text, shown = self.account()
         if self.is_culprit:
             at, text = self.at, text + (self.own or shown)
         else:

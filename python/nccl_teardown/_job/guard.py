@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import os
 import threading
 from collections.abc import AsyncIterator, Callable, Generator
 from types import TracebackType
 from typing import Any, Literal, TypeVar, cast
 
-from .._base.arguments import Seconds
+from .._base.arguments import Seconds, Signals
 from .._report import Report
 from .job import Job
 from .options import Options
@@ -86,6 +87,8 @@ def guard(
     preempt_timeout: Seconds = 25,
     wake_proxies: bool = False,
     keep_watchdog: bool = False,
+    preempt_signals: Signals = ("SIGTERM", "SIGHUP"),
+    termination_log: str | os.PathLike[str] | None = None,
 ) -> Guard:
     """Tears down the world however the block ends. A context manager, and a decorator.
 
@@ -109,5 +112,7 @@ def guard(
             preempt_timeout=preempt_timeout,
             wake_proxies=wake_proxies,
             keep_watchdog=keep_watchdog,
+            preempt_signals=preempt_signals,
+            termination_log=termination_log,
         )
     )

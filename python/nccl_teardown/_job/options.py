@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import signal
 from dataclasses import dataclass
+from pathlib import Path
 
-from .._base import arguments, timing
+from .._base import arguments, spelling, timing
+from .._base.stop import PREEMPTING
+from .termination_log import checked_path
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,8 @@ class Options:
     preempt_timeout: float = timing.PREEMPT_TIMEOUT
     wake_proxies: bool = False
     keep_watchdog: bool = False
+    preempt_signals: tuple[signal.Signals, ...] = PREEMPTING
+    termination_log: Path | None = None
     # Whether preempt_timeout also ends a program whose SIGTERM handler has returned. Python would
     # let it go on, so this holds only if the user gave the runner that limit.
     preempt_is_binding: bool = False
@@ -29,7 +35,11 @@ class Options:
         keep_watchdog: object,
         on_peer_failure: object = on_peer_failure,
         preempt_timeout: object = preempt_timeout,
+        preempt_signals: object = preempt_signals,
+        termination_log: object = termination_log,
     ) -> Options:
+        if isinstance(on_peer_failure, str):
+            on_peer_failure = spelling.plain(on_peer_failure)
         return cls(
             arguments.seconds("teardown_timeout", teardown_timeout),
             arguments.seconds("peer_timeout", peer_timeout),
@@ -37,4 +47,6 @@ class Options:
             arguments.seconds("preempt_timeout", preempt_timeout),
             arguments.flag("wake_proxies", wake_proxies),
             arguments.flag("keep_watchdog", keep_watchdog),
+            spelling.signals("preempt_signals", preempt_signals),
+            checked_path("termination_log", termination_log),
         )

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextvars
 import os
+import signal
 import threading
 import weakref
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, Protocol
 
 from .._base.background_call import BackgroundCall
@@ -62,12 +64,17 @@ class Process:
         self.hooks = HookQueue(context, self._hook_ended, lambda s: self.aftermath.saves_changed(s))
         self.exit = ExitStatus(context.system, self.hooks.not_run)
         self.sigterm = SigtermHandler(
-            context, self.exit, self.device, self.hooks.awaits_save, self._has_failed
+            context,
+            self.exit,
+            self.device,
+            self.hooks.awaits_save,
+            self._has_failed,
+            self._code_for,
         )
         self.handover, self.watchdog = Handover(context), Watchdog(context)
         self.communicators = OpenCommunicators()
         self.aftermath: Aftermath = Aftermath(
-            context, self.hooks, self.exit, lambda: self.options, self.watchdog
+            context, self.hooks, self.exit, lambda: self.options, self.watchdog, self._log_path
         )
         # While a thread has a list here, the patched destroy adds subgroups to it and frees none.
         self.collected_groups = contextvars.ContextVar[list[Any] | None]("groups", default=None)
@@ -207,6 +214,13 @@ class Process:
         world = self._last_world
         return world is not None and world.stop.has_failed
 
+    def _code_for(self, number: signal.Signals) -> int:
+        return 1 if self.aftermath.would_hide_culprits_code() else 128 + number
+
+    def _log_path(self) -> Path | None:
+        paths = [job.options.termination_log for job in self._jobs]
+        return next(filter(None, reversed(paths)), None)
+
     def world_failed(self, world: World) -> None:
         if world is self._last_world:
             self.aftermath.world_failed(world)
@@ -258,6 +272,7 @@ class Process:
             if self._last_world is None:
                 self.aftermath.new_attempt(None)
             self._jobs += (job,)
+            self.aftermath.termination_log.new_attempt()
             try:
                 self._take_charge(job.options)
             except BaseException:

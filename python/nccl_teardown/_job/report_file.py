@@ -13,7 +13,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from .._base import timing
+from .._base import launchers, timing
 from .._errors import describe, traceback_of, underlying
 from .._report import Report, log
 from .._world.world import World
@@ -22,11 +22,6 @@ ATTEMPTS = "attempts"
 _JOB_VARIABLES = ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID")
 _ATTEMPT_VARIABLES = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
 _UNFINISHED = {"released": False, "clean": False, "restartable": False, "ended": False}
-
-
-def _number(name: str) -> int | None:
-    text = os.environ.get(name, "")
-    return int(text) if text.isdecimal() and len(text) < 10 else None
 
 
 def _now() -> str:
@@ -41,7 +36,7 @@ class ReportFile:
         job = next((v for n in _JOB_VARIABLES if (v := os.environ.get(n, "none")) != "none"), None)
         self._about: dict[str, Any] = {
             "job": job and job[:200],
-            "attempt": sum(_number(name) or 0 for name in _ATTEMPT_VARIABLES),
+            "attempt": sum(launchers.number(name) or 0 for name in _ATTEMPT_VARIABLES),
             "started": _now(),
             "host": socket.gethostname(),
             "pid": os.getpid(),
@@ -53,8 +48,9 @@ class ReportFile:
 
     def mark_start(self) -> None:
         """Before the script is imported, if the launcher has said which rank this is."""
-        if (rank := _number("RANK")) is not None:
-            self._about["world_size"] = _number("WORLD_SIZE")
+        rank, size = launchers.rank_and_size()
+        if rank is not None:
+            self._about["world_size"] = size
             self._claim(rank)
             self._write(rank)
 

@@ -58,6 +58,11 @@ class Patience:
         uses_nccl = self._world is None or self._world.uses_nccl()
         return uses_nccl and self._blockage.holds(self._thread(), self._ended)
 
+    def _is_about_to_be_signalled(self) -> bool:
+        """A hung rank that waited for that signal would go last, and the launcher blame a peer."""
+        process = self._process
+        return process.aftermath.is_awaited_by_launcher() and not process.sigterm.has_own_handler()
+
     def runs_out(
         self,
         in_charge: Callable[[], bool],
@@ -75,7 +80,8 @@ class Patience:
                 if blocked or self.is_blocked():
                     self._process.abandon_saves_of(self._thread())
                     return in_charge()
-                if deadline.passed() and not sigterm.is_held():
+                is_due = deadline.passed() or (not interrupted and self._is_about_to_be_signalled())
+                if is_due and not sigterm.is_held():
                     before_interrupt()
                     if interrupted or not sigterm.interrupt_main_thread(SystemExit(1)):
                         return in_charge()

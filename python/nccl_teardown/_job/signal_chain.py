@@ -7,8 +7,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from .. import _core
 from .._base.patching import Function, Patches
-from .._base.stop import PREEMPTING
 
 
 class SignalChain:
@@ -23,30 +23,46 @@ class SignalChain:
     ) -> None:
         self._handle, self._changed, self._patches = handle, changed, Patches()
         self._set_handler: Function = signal.signal
+        self._get_handler: Function = signal.getsignal
+        self.chained: frozenset[signal.Signals] = frozenset()
+        # A signal that is no longer chained stays in here, since it may still be in hand.
         self.theirs: dict[signal.Signals, Any] = {}
 
     def install(self) -> None:
-        self._set_handler, self.theirs = signal.signal, {}
-        for number in PREEMPTING:
-            if (theirs := signal.getsignal(number)) is not None:  # One from C cannot be chained.
-                self._chain(number, theirs)
+        self._set_handler, self._get_handler = signal.signal, signal.getsignal
+        self.chained, self.theirs = frozenset(), {}
         self._patches.wrap(signal, "signal", self._signal)
         self._patches.wrap(signal, "getsignal", self._getsignal)
 
+    def follow(self, wanted: set[signal.Signals]) -> None:
+        """Chains exactly these. For the main thread."""
+        for number in self.chained - wanted:
+            self._unchain(number)
+        for number in wanted - self.chained:
+            if (theirs := signal.getsignal(number)) is not None:  # One from C cannot be chained.
+                _core.forget_signal(number)
+                self._chain(number, theirs)
+
     def restore(self, *, can_set_handlers: bool) -> None:
         self._patches.undo()
-        for number, theirs in self.theirs.items():
-            if can_set_handlers and signal.getsignal(number) == self._handle:
-                self._set_handler(number, theirs)
+        for number in self.chained if can_set_handlers else ():
+            self._unchain(number)
+
+    def _unchain(self, number: signal.Signals) -> None:
+        self.chained -= {number}
+        if self._get_handler(number) == self._handle:
+            self._set_handler(number, self.theirs[number])
+        _core.acknowledge_signal(number)
 
     def _chain(self, number: signal.Signals, theirs: Any) -> None:
+        self.theirs = {number: theirs, **self.theirs}  # The signal may come at once.
         self._set_handler(number, theirs if theirs == signal.SIG_IGN else self._handle)
-        self.theirs = {**self.theirs, number: theirs}
+        self.theirs, self.chained = {**self.theirs, number: theirs}, self.chained | {number}
         self._changed()
 
     def _signal(self, original: Function, signalnum: int, handler: Any) -> Any:
         valid = callable(handler) or handler in (signal.SIG_DFL, signal.SIG_IGN)
-        if signalnum not in tuple(self.theirs) or not valid:
+        if signalnum not in tuple(self.chained) or not valid:
             return original(signalnum, handler)
         previous = self.theirs[signal.Signals(signalnum)]
         self._chain(signal.Signals(signalnum), handler)

@@ -1,4 +1,4 @@
-"""SIGTERM and SIGHUP: the program's handler still runs, and the end comes in time if it cannot."""
+"""Preemption: the program's handler still runs, and the end comes in time if it cannot."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .._base import timing
 from .._base.background_call import BackgroundCall
 from .._base.clock import Deadline, Latch
 from .._base.patching import Function
-from .._base.stop import PREEMPTING, Notice, interruption
+from .._base.stop import Notice, interruption
 from .._errors import describe, exit_code
 from .._report import log
 from .._world.context import Context
@@ -38,7 +38,8 @@ class Preemptible(Protocol):
 class SigtermHandler:
     """The Process owns it. It chains the program's handler, also one that is set later.
 
-    `add` is for the main thread. The innermost job's `preempt_timeout` holds. The handler only sets
+    `add` is for the main thread. The innermost job's `preempt_timeout` holds, for the signals of
+    every open job. The handler only sets
     the hurry and calls the program's handler. Python runs handlers on the main thread alone, so a
     watcher takes over when that thread is blocked in native code, and asks the job to end.
     """
@@ -50,8 +51,9 @@ class SigtermHandler:
         device: Callable[[], int | None],
         awaits_save: Callable[[], bool],
         has_failed: Callable[[], bool],
+        code_for: Callable[[signal.Signals], int],
     ) -> None:
-        self._has_failed = has_failed
+        self._has_failed, self._code_for = has_failed, code_for
         self._context, self._clock, self._hurry = context, context.clock, context.hurry
         self._exit, self._device, self._awaits_save = exit_status, device, awaits_save
         self._jobs: list[Preemptible] = []
@@ -64,6 +66,7 @@ class SigtermHandler:
         self._holds, self._held = Holds(self._clock), dict[int, None]()
         self._paused = Latch[None]()  # Interrupts the watcher when a hold begins.
         self._injected: list[BaseException] = []
+        self._carrier = signal.SIGTERM  # The signal that wakes the main thread for that.
         # The exit that the signal asked for. A job that is ending keeps it here until it is done.
         self._asked: SystemExit | None = None
         self._owed: list[SystemExit] = []
@@ -73,14 +76,13 @@ class SigtermHandler:
             return
         if self._jobs:
             self._jobs = [*self._jobs, job]
-            self._tell_native_timer()
+            self._follow_jobs()
             return
-        for number in PREEMPTING:
-            _core.forget_signal(number)
         self._handled, self._removed, self._asked = Latch(), Latch(), None
         self._side_call, self._signal_mask = None, signal.pthread_sigmask(signal.SIG_BLOCK, ())
         self._jobs = [job]
         self._chain.install()
+        self._follow_jobs()
         removed = self._removed
         BackgroundCall(self._clock, "sigterm", lambda: self._watch(removed))
 
@@ -90,13 +92,25 @@ class SigtermHandler:
             return None
         if self._jobs == [job]:
             self.restore()
-            for number in PREEMPTING:
+            for number in self._chain.theirs:
                 _core.acknowledge_signal(number)
             self._hurry.lapse()
         else:
             self._jobs = [other for other in self._jobs if other is not job]
-            self._tell_native_timer()
+            self._follow_jobs()
         return self._asked
+
+    def signals(self) -> set[signal.Signals]:
+        return {number for job in self._jobs for number in job.options.preempt_signals}
+
+    def _follow_jobs(self) -> None:
+        if self._context.system.can_handle_signals():
+            self._chain.follow(self.signals())
+        self._tell_native_timer()
+
+    def has_own_handler(self) -> bool:
+        """Whether the program has asked to see a launcher's SIGTERM, or to ignore it."""
+        return self._chain.theirs.get(signal.SIGTERM, signal.SIG_DFL) is not signal.SIG_DFL
 
     def restore(self) -> None:
         """Also for the child of a fork, which must die of SIGTERM as it would without us."""
@@ -139,7 +153,7 @@ class SigtermHandler:
 
     def _signal_that_came(self) -> signal.Signals | None:
         """Of several, the first that ends the process, or else the first."""
-        came = [number for number in self._chain.theirs if _core.signal_age(number) >= 0]
+        came = [number for number in self._chain.chained if _core.signal_age(number) >= 0]
         return max(came, key=lambda n: (self._is_fatal(n), _core.signal_age(n)), default=None)
 
     # Saves.
@@ -170,13 +184,14 @@ class SigtermHandler:
 
     def interrupt_main_thread(self, error: BaseException) -> bool:
         """Raises `error` there, even in a sleep. False if that thread does not take it."""
-        jobs = self._jobs
-        ignored = self._chain.theirs.get(signal.SIGTERM, signal.SIG_IGN) == signal.SIG_IGN
-        if not jobs or ignored or jobs[-1].is_left_to_atexit():
+        jobs, chain = self._jobs, self._chain
+        usable = [number for number in chain.chained if chain.theirs[number] != signal.SIG_IGN]
+        if not jobs or not usable or jobs[-1].is_left_to_atexit():
             return False
+        self._carrier = signal.SIGTERM if signal.SIGTERM in usable else max(usable)
         self._injected = [error]
-        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
-        _core.acknowledge_signal(signal.SIGTERM)
+        signal.pthread_kill(threading.main_thread().ident or 0, self._carrier)
+        _core.acknowledge_signal(self._carrier)
         return self._clock.after(timing.BLOCKED_MAIN_THREAD).poll(lambda: not self._injected)
 
     # The handler.
@@ -185,16 +200,17 @@ class SigtermHandler:
         """Whether the process is to end even if the program's handler returns."""
         binding = any(job.options.preempt_is_binding for job in self._jobs)
         # A handler of SIGHUP that returns may only have reloaded a configuration.
-        return (binding and number == signal.SIGTERM) or not callable(self._chain.theirs[number])
+        return (binding and number != signal.SIGHUP) or not callable(self._chain.theirs[number])
 
     def _tell_native_timer(self) -> None:
         jobs = self._jobs
-        for number, theirs in self._chain.theirs.items() if jobs else ():
+        for number in self._chain.chained if jobs else ():
+            theirs = self._chain.theirs[number]
             limit = jobs[-1].options.preempt_timeout if self._is_fatal(number) else timing.FOREVER
             _core.watch_signal(number, limit + self._holds.remaining(), theirs == signal.SIG_DFL)
 
     def _handle(self, signalnum: int, frame: FrameType | None) -> None:
-        if self._injected and signalnum == signal.SIGTERM:
+        if self._injected and signalnum == self._carrier:
             _core.forget_signal(signalnum)
             raise self._injected.pop()
         _core.acknowledge_signal(signalnum)
@@ -214,7 +230,7 @@ class SigtermHandler:
             if callable(theirs):
                 theirs(signalnum, frame)
             elif self._asked is None:  # A second signal must not cut the first one's end short.
-                self._asked = SystemExit(128 + signalnum)
+                self._asked = SystemExit(self._code_for(signal.Signals(signalnum)))
                 raise self._asked
         except SystemExit as request:
             if not (job and job.defers_exits()):
@@ -234,7 +250,7 @@ class SigtermHandler:
             self.deliver_held()  # If a save has run out of time.
             self._paused = paused = Latch[None]()
             if (jobs := self._jobs) and (notice := self.notice()):
-                for number in PREEMPTING:
+                for number in self._chain.chained:
                     if _core.signal_age(number) >= 0:
                         _core.acknowledge_signal(number)
                 self._see_it_through(notice, jobs[-1].options.preempt_timeout, paused)
@@ -243,7 +259,7 @@ class SigtermHandler:
         def at(share: float) -> Deadline:
             return notice.end.shifted((share - 1) * limit)
 
-        number, usual_code = notice.number, 128 + notice.number
+        number, usual_code = notice.number, self._code_for(notice.number)
         theirs, fatal = self._chain.theirs[number], self._is_fatal(number)
         if fatal:
             self._bound_exit(notice)

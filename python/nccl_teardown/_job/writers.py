@@ -29,16 +29,16 @@ _STARTERS = (
 class _Sheltered:
     """Takes the place of a writer's target, and is pickled with it."""
 
-    def __init__(self, target: Callable[..., object]) -> None:
-        self._target, self._parent = target, os.getpid()
+    def __init__(self, target: Callable[..., object], signals: set[signal.Signals]) -> None:
+        self._target, self._signals, self._parent = target, signals, os.getpid()
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         # Leaving the group holds even if the writer sets a handler of its own. Ignoring the signals
         # holds where each process gets them, as under Slurm, and drops any that are pending.
         os.setpgid(0, 0)
-        for number in PREEMPTING:
+        for number in self._signals:
             signal.signal(number, signal.SIG_IGN)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, PREEMPTING)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, self._signals)
         BackgroundCall(Clock(), "follow-parent", self._die_with_parent)
         self._target(*args, **kwargs)
 
@@ -61,7 +61,7 @@ class Writers:
     def __init__(self) -> None:
         self._started = weakref.WeakSet[multiprocessing.process.BaseProcess]()
 
-    def start(self, original: Function, child: Any) -> None:
+    def start(self, original: Function, child: Any, preempting: set[signal.Signals]) -> None:
         """Stands in for BaseProcess.start."""
         method = child._start_method or multiprocessing.get_start_method(allow_none=True)
         if child._target is None or method == "forkserver" or not _is_starting_a_writer():
@@ -71,9 +71,10 @@ class Writers:
             from multiprocessing import resource_tracker  # Importing it registers with atexit.
 
             resource_tracker.ensure_running()  # Starting it would undo the mask.
-        child._target = _Sheltered(child._target)
+        signals = {*PREEMPTING, *preempting}
+        child._target = _Sheltered(child._target, signals)
         # The child inherits the mask, which covers the seconds that it spends on its imports.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, PREEMPTING)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
         try:
             original(child)
         finally:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import logging
+import os
 from typing import Any, Literal
 
 from .._base import arguments, interpreter, timing
-from .._base.arguments import Seconds
+from .._base.arguments import Seconds, Signals
 from .._base.background_call import BackgroundCall
 from .._base.patching import Function
 from .._errors import describe
@@ -50,6 +51,8 @@ class TeardownCallback(*_BASES):  # type: ignore[misc]
         preempt_timeout: Seconds = 25,
         wake_proxies: bool = False,
         keep_watchdog: bool = False,
+        preempt_signals: Signals = ("SIGTERM", "SIGHUP"),
+        termination_log: str | os.PathLike[str] | None = None,
     ) -> None:
         self._options = Options.checked(
             teardown_timeout=teardown_timeout,
@@ -58,6 +61,8 @@ class TeardownCallback(*_BASES):  # type: ignore[misc]
             preempt_timeout=preempt_timeout,
             wake_proxies=wake_proxies,
             keep_watchdog=keep_watchdog,
+            preempt_signals=preempt_signals,
+            termination_log=termination_log,
         )
         self._take_over_watchdog()
 

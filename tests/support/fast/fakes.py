@@ -132,6 +132,7 @@ class FakeTorch(Torch):
 class FakeSystem:
     other_threads_are_working = is_multiprocessing_child = has_stuck_communicators = nothing
     can_handle_signals = prepare_for_exit_timer = uncaught = parent_pid = handled_by = nothing
+    launcher = nothing
 
     def __init__(self, rank):
         self._rank, self._clock = rank, rank.clock

@@ -1,0 +1,57 @@
+"""Which launcher started this process, and how that one decides what a job's result is."""
+
+from __future__ import annotations
+
+import enum
+import os
+from collections.abc import Mapping
+
+
+class Launcher(enum.Enum):
+    """Each value is a variable that it sets. They nest in this order, innermost first."""
+
+    TORCHRUN = "TORCHELASTIC_RUN_ID"
+    DEEPSPEED = "CROSS_RANK"
+    MPIRUN = "OMPI_COMM_WORLD_RANK"
+    SRUN = "SLURM_STEP_NUM_TASKS"  # A batch script's own shell does not have it.
+
+    @property
+    def reads_error_files(self) -> bool:
+        return self is Launcher.TORCHRUN
+
+    @property
+    def keeps_first_code(self) -> bool:
+        """Whether it reports the first failed exit that it sees, and signals the other ranks."""
+        return self in (Launcher.DEEPSPEED, Launcher.MPIRUN)
+
+    @property
+    def keeps_highest_code(self) -> bool:
+        return self is Launcher.SRUN
+
+
+_PLACES = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+
+
+def around(variables: Mapping[str, str]) -> list[Launcher]:
+    return [launcher for launcher in Launcher if launcher.value in variables]
+
+
+def innermost() -> Launcher | None:
+    return next(iter(around(os.environ)), None)
+
+
+def number(name: str) -> int | None:
+    text = os.environ.get(name, "")
+    return int(text) if text.isdecimal() and len(text) < 10 else None
+
+
+def rank_and_size() -> tuple[int | None, int | None]:
+    """As the launcher gives them, before there is a world."""
+    for rank, size in _PLACES:
+        if number(rank) is not None and (rank == "RANK" or size in os.environ):
+            return number(rank), number(size)
+    return None, None
