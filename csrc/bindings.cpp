@@ -170,6 +170,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("arm_exit_timer", &armExitTimer);
   module.def("postpone_exit_timer", &postponeExitTimer);
   module.def("fail_exit", &failExit);
+  module.def("exit_1_on_sigterm", &exit1OnSigterm);
   module.def("watch_signal", &watchSignal);
   module.def("signal_age", &signalAge);
   module.def("acknowledge_signal", &acknowledgeSignal);

@@ -144,6 +144,12 @@ void failExit(int code) {
   failureCode = code;
 }
 
+void exit1OnSigterm() {
+  struct sigaction action{};
+  sigaction(SIGTERM, nullptr, &action);
+  if (action.sa_handler == SIG_DFL) std::signal(SIGTERM, [](int) { _exit(1); });
+}
+
 void watchSignal(int number, double seconds, bool killsChildren) {
   struct sigaction action{};
   sigaction(number, nullptr, &action);

@@ -14,6 +14,9 @@ void postponeExitTimer(double seconds);
 // From now on a process that would exit with 0 exits with `code`.
 void failExit(int code);
 
+// From now on a SIGTERM that would kill the process makes it exit with 1, just as promptly.
+void exit1OnSigterm();
+
 // Ends the process now, after a brief try at printing `why`, if that is not null, and flushing.
 [[noreturn]] void endProcess(int code, const char* why);
 

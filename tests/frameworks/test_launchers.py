@@ -41,7 +41,10 @@ def test_deepspeed(tmp_path, ending):
     own = ["--hostfile=hosts", "--no_ssh_check", "--master_addr=127.0.0.1"]
     command = [launcher, *own, f"--master_port={free_port()}", *recipe]
     # The deepspeed command passes no signal on, so this one goes to its whole process group.
-    options = {"env": {"DS_ACCELERATOR": "cpu"}, "preempt": lambda p: os.killpg(p.pid, signal.SIGTERM)}
+    options = {
+        "env": {"DS_ACCELERATOR": "cpu"},
+        "preempt": lambda p: os.killpg(p.pid, signal.SIGTERM),
+    }
     ended = endings.run(command, tmp_path, ending, **options).check()
     assert ending == "preempt" or ended.code == endings.CODES[ending], ended
     # It prints the last rank's command whichever has failed, so only its code can be checked.
@@ -52,7 +55,9 @@ def test_mpirun(tmp_path, ending):
     write_script(tmp_path, "OMPI_COMM_WORLD_RANK")
     launcher, *recipe = docs.command("Open MPI", PAGE)
     command = [launcher, "--allow-run-as-root", "--oversubscribe", *recipe]
-    ended = endings.run(command, tmp_path, ending).check()
+    # It waits this delay before its SIGTERM and again after it, so the save spans the signal.
+    delay = {"OMPI_MCA_odls_base_sigkill_timeout": "6", "SAVE_SECONDS": "8"}
+    ended = endings.run(command, tmp_path, ending, env=delay if ending == "preempt" else {}).check()
     if ending not in ("success", "preempt"):
         named = re.search(r"Process name: \[\[\d+,\d+\],(\d+)\]", ended.output)
         assert (ended.code, named and int(named[1])) == (endings.CODES[ending], 1), ended

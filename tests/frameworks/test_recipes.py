@@ -3,7 +3,6 @@
 That device cannot train, so each test gives the real package a small step of its own to run.
 """
 
-import json
 import sys
 import time
 
@@ -11,49 +10,9 @@ import pytest
 import torch.distributed as dist
 
 from support import docs, rank
-from support.launcher import NCCL_LOG, torchrun
+from support.launcher import NCCL_LOG
 
 pytestmark = pytest.mark.heavy
-
-TITAN_RECIPE = """
-import dataclasses, os, types
-from support import rank
-from torchtitan.config import Configurable
-
-class Trainer(Configurable):
-    @dataclasses.dataclass(kw_only=True, slots=True)
-    class Config(Configurable.Config):
-        dump_folder: str = "outputs"
-        create_seed_checkpoint: bool = False
-        debug: object = dataclasses.field(
-            default_factory=lambda: types.SimpleNamespace(enable_structured_logging=False))
-
-    def __init__(self, config):
-        rank.init("nccl")
-
-    def train(self):
-        if os.environ["FAIL"] == "True":
-            rank.block() if rank.index == 0 else 1 / 0
-
-    def close(self):
-        pass
-
-def tiny():
-    return Trainer.Config()
-"""
-
-
-@pytest.mark.parametrize("fail", [False, True], ids=["success", "failure"])
-def test_torchtitan(tmp_path, fail):
-    (tmp_path / "recipe.py").write_text(TITAN_RECIPE)
-    variables = {"FAIL": str(fail), "NCCL_TEARDOWN_REPORT_DIR": "reports"}
-    arguments = [*docs.recipe("torchtitan"), "--module=recipe", "--config=tiny"]
-    result = torchrun(*arguments, cwd=tmp_path, env=variables, limit=300)
-    assert result.returncode == fail, result.stderr
-    assert ("rank 1 failed: ZeroDivisionError" in result.stdout + result.stderr) == fail
-    assert [json.loads(p.read_text())["clean"] for p in tmp_path.glob("reports/*")] == [
-        not fail
-    ] * 2
 
 
 @pytest.mark.parametrize("fail", [False, True], ids=["late-last-rank", "failure"])

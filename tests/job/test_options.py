@@ -172,15 +172,24 @@ def test_where_the_first_exit_counts_a_hung_rank_goes_first(ranks, launcher):
     assert job.wait().codes == [1, 1]
 
 
-@pytest.mark.parametrize(("env", "code"), [({}, 143), ({"SLURM_STEP_NUM_TASKS": "2"}, 1)])
-def test_where_the_highest_code_counts_a_signalled_peer_does_not_hide_it(ranks, env, code):
+@pytest.mark.parametrize(
+    ("env", "codes"), [({}, [143, 7, -15]), ({"SLURM_STEP_NUM_TASKS": "3"}, [1, 7, 1])]
+)
+def test_where_the_highest_code_counts_a_signalled_peer_does_not_hide_it(ranks, env, codes):
     def main():
+        import atexit
+
         rank.init("gloo")
+        if rank.index == 2:
+            atexit.register(lambda: (rank.note(exiting=True), rank.idle()))
+            dist.recv(rank.tensor("gloo"), 1)
         rank.idle() if rank.index == 0 else sys.exit(7)
 
-    job = ranks(main, runner=[], env=env).wait(ranks=[1])
-    os.kill(job[0].pid, signal.SIGTERM)
-    assert job.wait().codes == [code, 7], job
+    job = ranks(main, size=3, runner=[], env=env).wait(ranks=[1])
+    job.wait_for_note("exiting", 2)
+    for process in (job[0], job[2]):
+        os.kill(process.pid, signal.SIGTERM)
+    assert job.wait().codes == codes, job
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,9 @@ from datetime import timedelta
 from pathlib import Path
 
 import nccl_teardown as nt
+from nccl_teardown._cli.launch import free_port
 
-from .launcher import child_environment
+from .launcher import child_environment, root_cause
 
 ALL = ("success", "exception", "exit", "hang", "preempt")
 CODES = {"success": 0, "exception": 1, "exit": 7, "hang": 1}
@@ -36,7 +37,7 @@ def write_slowly():
     with open(folder() / "checkpoint", "w", buffering=1) as file:
         for part in range(PARTS):
             file.write(f"{part}\n")
-            time.sleep(0.3)
+            time.sleep(float(os.environ.get("SAVE_SECONDS", 3)) / PARTS)
 
 
 def start_save():
@@ -100,7 +101,8 @@ class Ended:
 
     @property
     def is_saved(self):
-        return (self.folder / "checkpoint").read_text().split() == list(map(str, range(PARTS)))
+        file = self.folder / "checkpoint"
+        return file.exists() and file.read_text().split() == list(map(str, range(PARTS)))
 
     def explained(self):
         command = [sys.executable, "-m", "nccl_teardown", "explain", "--json", "reports"]
@@ -119,6 +121,21 @@ class Ended:
             assert self.explained()["culprits"] == blamed, self
         return self
 
+    def check_root_cause(self):
+        """What torchrun's summary says. It ends a hung rank by a signal."""
+        if self.ending not in ("success", "preempt"):
+            rank, code, text = root_cause(self.output)
+            assert rank == CULPRIT and code in (
+                CODES[self.ending],
+                143 * (self.ending == "hang"),
+            ), self
+            assert f"Diagnosis: rank {CULPRIT} " in text, self
+
+
+def torchrun(ranks=2):
+    place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return [sys.executable, "-m", "torch.distributed.run", *place, f"--nproc-per-node={ranks}"]
+
 
 def _is_running(pid):
     with contextlib.suppress(OSError):
@@ -126,7 +143,7 @@ def _is_running(pid):
     return False
 
 
-def run(command, folder, ending, *, env=None, simulated=False, preempt=None, limit=240):
+def run(command, folder, ending, *, env=None, simulated=False, preempt=None, limit=150):
     """`preempt(process)` takes the place of a SIGTERM to the launcher. No rank may be left."""
     variables = child_environment(simulated=simulated) | {
         "ENDING": ending,
@@ -163,6 +180,9 @@ def run(command, folder, ending, *, env=None, simulated=False, preempt=None, lim
         deadline = time.monotonic() + 30  # A launcher that is signalled may leave first.
         until(lambda: not ranks())
     finally:
+        process.terminate()  # torchrun passes this on to ranks that have yet to give their pid.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(35)
         for kill, pid in [(os.killpg, process.pid), *((os.kill, pid) for pid in ranks())]:
             with contextlib.suppress(ProcessLookupError):
                 kill(pid, signal.SIGKILL)

@@ -41,12 +41,19 @@ def cluster(folder):
     files = [f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "seed", "log")]
     munged = ["munged", "--foreground", "--force", f"--socket={folder}/munge.socket", *files]
 
+    def ask(*command):
+        return subprocess.run(command, env=os.environ | own, capture_output=True, timeout=60).stdout
+
     def is_up():
-        state = ["sinfo", "--noheader", "--format=%t"]
-        return (
-            b"idle"
-            in subprocess.run(state, env=os.environ | own, capture_output=True, timeout=60).stdout
-        )
+        return b"idle" in ask("sinfo", "--noheader", "--format=%t")
+
+    def end_jobs():
+        """Their steps would outlive the daemons."""
+        ask("scancel", "--partition=main")
+        deadline = time.monotonic() + 60
+        while ask("squeue", "--noheader"):
+            assert time.monotonic() < deadline, "a job outlasts scancel"
+            time.sleep(0.2)
 
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(open(folder / "daemons.log", "w"))
@@ -62,4 +69,5 @@ def cluster(folder):
             while not is_ready():
                 assert time.monotonic() < deadline, (folder / "daemons.log").read_text()
                 time.sleep(0.2)
+        stack.callback(end_jobs)
         yield own

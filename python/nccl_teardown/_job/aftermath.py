@@ -176,6 +176,11 @@ class Aftermath:
         failure, launcher = self._failure, self._system.launcher()
         return bool(failure and not failure.is_culprit and launcher and launcher.keeps_highest_code)
 
+    def exit_has_begun(self) -> None:
+        """Call once no handler of ours stands between SIGTERM and the process's death."""
+        if self.would_hide_culprits_code():
+            self._system.exit_1_on_sigterm()
+
     def _speaks_for_process(self, failure: Failure) -> bool:
         """A child that is no rank has inherited the name of its parent's error file."""
         return failure.rank is not None or self.is_launched
@@ -203,6 +208,7 @@ class Aftermath:
         """The last step. The error file is written again, since `@record` may have replaced it."""
         if (failure := self._failure) is None:
             return
+        self.exit_has_begun()
         self._write()
         self.wait_for_saves(None, exiting=True)
         if not self._leads(failure):

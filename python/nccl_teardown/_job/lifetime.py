@@ -58,6 +58,7 @@ class Lifetime:
                 log(logging.ERROR, job.report.rank, str(late) or type(late).__name__)
             stuck = isinstance(late, DiscardedWorkError) and not job.report.released
             self._exit.note(ending=(self._stuck_code if stuck else 0) or exit_code(late))
+        self._process.aftermath.exit_has_begun()
         self._exit.note(program=self._code, leaked=0 if job.report.released else self._stuck_code)
         job.on_exit_code(self._exit.code(program=self._code or 0))
         is_rank = job.report.rank is not None or not interpreter.is_multiprocessing_child()
