@@ -22,10 +22,11 @@ def train():
 {recipe}
 
 from support import endings
+seconds = int(endings.group_timeout().total_seconds())
 ray.init(num_cpus=4, include_dashboard=False, object_store_memory=10**8)
 TorchTrainer(
     train_func,
-    torch_config=TorchConfig(backend="gloo", timeout_s=int(endings.group_timeout().total_seconds())),
+    torch_config=TorchConfig(backend="gloo", timeout_s=seconds),
     scaling_config=ray.train.ScalingConfig(num_workers=2),
     run_config=ray.train.RunConfig(storage_path=str(endings.folder() / "runs")),
 ).fit()

@@ -18,6 +18,7 @@ from torchtitan.components.data.types import TokenizedTrainingMicrobatch
 from torchtitan.components.tokenizer import BaseTokenizer
 from torchtitan_recipes.tests.models.llama3 import llama3_debugmodel
 
+torch.compiler.set_stance("force_eager")  # Triton needs a real driver.
 # It draws until the values are in range, and the simulated device computes none.
 torch.nn.init._no_grad_trunc_normal_ = lambda tensor, *args, **options: tensor
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import signal
 import sys
 from collections import defaultdict
 from dataclasses import dataclass
@@ -66,6 +67,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("folder", metavar="REPORT_DIR", type=Path)
     options = parser.parse_args(arguments)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Ends quietly under `head`, as other tools do.
     try:
         with without_gc():
             found = report_folder.read(options.folder)
