@@ -14,6 +14,9 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 TEST_TOOLS = ("hypothesis", "numpy", "pytest", "pytest-timeout", "pytest-xdist")
 _LIMIT = 3600
+# Slurm's resolver takes a machine with no address but 127.0.0.1 for one without IPv4.
+_LOOPBACK_UP = 'ip link set lo up && ip address add 127.0.0.2/8 dev lo && exec "$@"'
+_ONLY_LOOPBACK = ("unshare", "--net", "sh", "-c", _LOOPBACK_UP, "sh")
 
 
 def find_python(version: str) -> str:
@@ -47,9 +50,19 @@ class Environment:
     def install(self, *requirements: object) -> None:
         self.run("uv", "pip", "install", "-q", "--python", self.bin / "python", *requirements)
 
-    def pytest(self, *arguments: object) -> None:
-        self.run("nccl-teardown", "doctor")
-        self.run("pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *arguments, cwd=ROOT)
+    def pytest(self, *arguments: object, isolated: bool = False) -> None:
+        """With `isolated`, the tests get a network that has nothing but loopback."""
+        self.run("nccl-teardown", "doctor", "--kill-delay=30")  # So that it asks no scheduler.
+        self.run(
+            *(_ONLY_LOOPBACK if isolated else ()),
+            "pytest",
+            "-q",
+            "--tb=short",
+            "-p",
+            "no:cacheprovider",
+            *arguments,
+            cwd=ROOT,
+        )
 
 
 Check = tuple[str, Callable[[Environment], None]]

@@ -1,4 +1,8 @@
-"""Tests against the packages that are too heavy for CI, each in an environment of its own."""
+"""Tests against the packages that are too heavy for CI, each in an environment of its own.
+
+deepspeed, mpirun, slurm and ray need root and iproute2, for a network namespace. mpirun also needs
+Debian's openmpi-bin, and slurm its slurmctld, slurmd, slurm-client and munge.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,8 @@ from collections.abc import Sequence
 
 from .environments import ROOT, TEST_TOOLS, Check, Environment, main
 
-_RECIPES = "tests/frameworks/test_recipes.py"
+_HERE = "tests/frameworks"
+_RECIPES, _LAUNCHERS = f"{_HERE}/test_recipes.py", f"{_HERE}/test_launchers.py"
 _OWNERS = "tests/communicators/test_adopt.py"
 # The full lists of these two include GPU kernel packages that cannot be installed everywhere.
 _BRIDGE_NEEDS = (
@@ -20,13 +25,28 @@ _SGLANG_NEEDS = (
 )
 
 
-def _check(packages: Sequence[str], tests: str, keyword: str, bare: Sequence[str] = ()) -> Check:
+def _check(
+    packages: Sequence[str],
+    tests: str,
+    keyword: str,
+    bare: Sequence[str] = (),
+    *,
+    isolated: bool = False,
+) -> Check:
     def check(environment: Environment) -> None:
         environment.install(ROOT, *TEST_TOOLS, *packages)
         if bare:
             environment.install("--no-deps", *bare)
         environment.pytest(
-            "-n", 0, "--require-frameworks", "-m", "heavy", *tests.split(), "-k", keyword
+            "-n",
+            0,
+            "--require-frameworks",
+            "-m",
+            "heavy",
+            *tests.split(),
+            "-k",
+            keyword,
+            isolated=isolated,
         )
 
     return "3.12", check
@@ -42,7 +62,13 @@ CHECKS = {
     "megatron-0.16": ("3.11", _oldest_megatron),
     "nemo": _check(["nemo-toolkit[asr]==3.0.0"], "tests/frameworks/test_lightning.py", "nemo"),
     "bridge": _check(_BRIDGE_NEEDS.split(), _RECIPES, "bridge", ["megatron-bridge==0.8.0"]),
-    "torchtitan": _check(["torchtitan==0.4.0"], _RECIPES, "torchtitan"),
+    "megatron": _check(["megatron-core"], f"{_HERE}/test_megatron_training.py", "megatron"),
+    "torchtitan": _check(["torchtitan==0.4.0"], f"{_HERE}/test_torchtitan.py", "torchtitan"),
+    "hydra": _check(["hydra-core"], f"{_HERE}/test_wrappers.py", "hydra"),
+    "deepspeed": _check(["deepspeed"], _LAUNCHERS, "deepspeed", isolated=True),
+    "mpirun": _check([], _LAUNCHERS, "mpirun", isolated=True),
+    "slurm": _check(["submitit"], _LAUNCHERS, "srun or slurm or submitit", isolated=True),
+    "ray": _check(["ray[train]"], f"{_HERE}/test_ray.py", "ray", isolated=True),
     # It uses torch.jit.script, which torch 2.16 no longer has.
     "ms-swift": _check(
         ["ms-swift==4.6.0", "mcore-bridge", "megatron-core", "torch==2.14.1"], _RECIPES, "swift"

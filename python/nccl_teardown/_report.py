@@ -45,6 +45,8 @@ class TextEnum(str, enum.Enum):
 
 
 class Outcome(TextEnum):
+    """What became of a communicator or a group. docs/outcomes.md explains each."""
+
     DESTROYED = "destroyed"
     ABORTED = "aborted"
     ABANDONED = "abandoned"
@@ -52,7 +54,7 @@ class Outcome(TextEnum):
 
 
 class Reason(TextEnum):
-    """Why the outcome came about. docs/outcomes.md explains each."""
+    """Why the outcome came about. docs/troubleshooting.md explains each."""
 
     REQUESTED = "requested"
     ERROR = "error"
@@ -69,7 +71,7 @@ class Reason(TextEnum):
 
 
 class DiagnosisKind(TextEnum):
-    """docs/diagnosis.md explains each."""
+    """The kind of cause. docs/diagnosis.md explains each."""
 
     EXCEPTION = "exception"
     KILLED = "killed"
@@ -105,6 +107,7 @@ class Diagnosis:
         return self.summary
 
     def to_dict(self) -> dict[str, Any]:
+        """Plain JSON values."""
         return {"kind": self.kind.value, "culprits": list(self.culprits), "summary": self.summary}
 
     @classmethod
@@ -150,7 +153,10 @@ class Result:
 
 @dataclass(frozen=True)
 class HookResult:
-    """What happened to one `before_teardown` hook or tracked future."""
+    """What happened to one `before_teardown` hook or tracked future.
+
+    `status` is "finished", "failed", "overran" or "skipped".
+    """
 
     name: str
     status: HookStatus

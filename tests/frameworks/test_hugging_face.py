@@ -7,7 +7,7 @@ import pytest
 from nccl_teardown._cli.launch import free_port
 from support import docs, endings
 
-pytestmark = pytest.mark.framework("transformers", "accelerate")
+pytestmark = [pytest.mark.slow, pytest.mark.framework("transformers", "accelerate")]
 
 TRAIN = """
 import torch, transformers

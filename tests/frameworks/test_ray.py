@@ -1,6 +1,7 @@
 """Ray Train on Gloo. It makes the world itself, and trains on a thread that is not the main one."""
 
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -12,18 +13,19 @@ from support import docs, endings
 pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("only_loopback")]
 
 DRIVER = """
-import ray, ray.train
+import functools, ray, ray.train
 from ray.train.torch import TorchConfig, TorchTrainer
 
 def train():
     from support import endings
     endings.train()
 
+ray.init = functools.partial(
+    ray.init, num_cpus=4, include_dashboard=False, object_store_memory=10**8)
 {recipe}
 
 from support import endings
 seconds = int(endings.group_timeout().total_seconds())
-ray.init(num_cpus=4, include_dashboard=False, object_store_memory=10**8)
 TorchTrainer(
     train_func,
     torch_config=TorchConfig(backend="gloo", timeout_s=seconds),
@@ -45,4 +47,10 @@ def test_ray_train(tmp_path, ending):
         ended = endings.run(
             [sys.executable, "driver.py"], tmp_path, ending, env=variables, preempt=signal_workers
         )
-    ended.check(reports=False)
+    result = ended.output.partition("Training failed due to worker errors")[2]
+    assert "shutdown timed out" not in ended.output, ended
+    if ending == "preempt":  # Ray's own handler ends a worker at once, and with it the save.
+        assert ended.code == 1 and "Worker exits unexpectedly by a signal" in result, ended
+    else:
+        ended.check(reports=False)
+        assert ending == "success" or re.search(endings.DIAGNOSES[ending], result), ended

@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -21,6 +22,11 @@ from .launcher import child_environment, root_cause
 
 ALL = ("success", "exception", "exit", "hang", "preempt")
 CODES = {"success": 0, "exception": 1, "exit": 7, "hang": 1}
+DIAGNOSES = {
+    "exception": r"rank 1 \(.*\) raised ValueError: bad batch",
+    "exit": r"rank 1 \(.*\) exited with 7",
+    "hang": r"rank 1 \(.*\) never joined .* in next_batch",
+}
 CULPRIT, PARTS = 1, 10
 
 
@@ -114,8 +120,8 @@ class Ended:
         """What holds under every launcher."""
         assert self.is_saved, self
         assert (self.code == 0) == (self.ending == "success"), self
-        assert ("ValueError: bad batch" in self.output) == (self.ending == "exception"), self
-        assert ("in next_batch" in self.output) == (self.ending == "hang"), self
+        found = [ending for ending, text in DIAGNOSES.items() if re.search(text, self.output)]
+        assert found == [self.ending] * (self.ending in DIAGNOSES), self
         if reports:
             blamed = [] if self.ending in ("success", "preempt") else [CULPRIT]
             assert self.explained()["culprits"] == blamed, self

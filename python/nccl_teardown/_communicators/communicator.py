@@ -23,6 +23,8 @@ _INT_MAX = 2**31 - 1
 
 
 class Phase(TextEnum):
+    """Where a raw communicator is in its life."""
+
     INITIALIZING = "initializing"
     READY = "ready"
     CLOSING = "closing"

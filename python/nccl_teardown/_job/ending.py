@@ -138,7 +138,7 @@ def destroy_process_group(
     graphs: Iterable[Any] = (),
     wake_proxies: bool = False,
 ) -> Report:
-    """Tears down one torch process group, a sequence of them, or the world, within `timeout`.
+    """Tears down one torch process group, a sequence of them, or the world, under a deadline.
 
     A group need not be in torch's registry. A bare backend or a DeviceMesh can stand for groups.
 
@@ -147,7 +147,7 @@ def destroy_process_group(
     groups to these. "auto" aborts at once after an error: `error`, a peer's, or for the world the
     exception being handled. `graphs` are CUDA graphs to reset first.
 
-    Two waits come before the deadline starts: the world's hooks, and `peer_timeout` for late peers.
+    Two waits come before `timeout` starts: the world's hooks, and `peer_timeout` for late peers.
     Trouble goes into the report. Only wrong arguments raise, and then nothing has been touched.
     """
     process = current()

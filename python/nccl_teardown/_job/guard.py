@@ -21,7 +21,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Guard(contextlib.ContextDecorator):
-    """See `guard`. `report` is None until the block has ended, and for a guard inside another."""
+    """What `nt.guard` returns.
+
+    Its `report` is None until the block has ended, and for a guard inside another.
+    """
 
     def __init__(self, options: Options) -> None:
         self.report: Report | None = None
@@ -96,7 +99,8 @@ def guard(
     exception it logs the traceback, tells the peers, lets local saves finish, and aborts; the
     exception goes on unchanged. If a peer fails, "report" raises PeerFailedError when the block
     ends. "exit" ends the process: at once if it is blocked on communication, and otherwise after
-    `preempt_timeout`. After SIGTERM all this fits in `preempt_timeout`.
+    `preempt_timeout`. After one of `preempt_signals`, all this fits in `preempt_timeout`. The
+    cause of a failure is also written to the file `termination_log`, if you name one.
 
     A collective that times out or has an error also ends the job, after its saves. That replaces
     torch's watchdog for the groups that are made inside the block, unless `keep_watchdog` is set.

@@ -88,13 +88,14 @@ class Work:
 
 
 class Hook:
-    """What `before_teardown` returns."""
+    """What `nt.before_teardown` returns."""
 
     def __init__(self, work: Work, unqueue: Callable[[Work], None]) -> None:
         self._work, self._unqueue = work, unqueue
 
     @property
     def started(self) -> bool:
+        """Whether its function has been called."""
         return self._work.began.is_set
 
     def remove(self) -> None:
