@@ -16,6 +16,9 @@ from support import endings
 {recipe}
 
 class Ending(transformers.TrainerCallback):
+    def on_train_begin(self, *args, **others):  # On the CPU, the Trainer ignores ddp_timeout.
+        torch.distributed.distributed_c10d._set_pg_timeout(endings.group_timeout())
+
     def on_step_end(self, args, state, control, **others):
         control.should_save = state.global_step == 2
 
@@ -35,7 +38,7 @@ model = SlowDisk(transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0
 data = [dict(input_ids=row, labels=row) for row in torch.randint(32, (64, 8))]
 args = transformers.TrainingArguments(
     "out", use_cpu=True, ddp_backend="gloo", max_steps=endings.steps(), save_strategy="no",
-    ddp_timeout=int(endings.group_timeout().total_seconds()), report_to="none", disable_tqdm=True)
+    report_to="none", disable_tqdm=True)
 SavingTrainer(model, args, train_dataset=data, callbacks=[Ending()]).train()
 """
 

@@ -54,7 +54,8 @@ def test_deepspeed(tmp_path, ending):
 def test_mpirun(tmp_path, ending):
     write_script(tmp_path, "OMPI_COMM_WORLD_RANK")
     launcher, *recipe = docs.command("Open MPI", PAGE)
-    command = [launcher, "--allow-run-as-root", "--oversubscribe", *recipe]
+    loopback = ["--mca", "oob_tcp_if_include", "lo"]
+    command = [launcher, "--allow-run-as-root", "--oversubscribe", *loopback, *recipe]
     # It waits this delay before its SIGTERM and again after it, so the save spans the signal.
     delay = {"OMPI_MCA_odls_base_sigkill_timeout": "6", "SAVE_SECONDS": "8"}
     ended = endings.run(command, tmp_path, ending, env=delay if ending == "preempt" else {}).check()
@@ -85,7 +86,7 @@ def test_doctor_asks_slurm_for_its_delay(cluster):
 
 
 SUBMIT = """
-import os, submitit
+import os, pathlib, subprocess, time, submitit
 from support import endings
 
 def train():
@@ -97,10 +98,10 @@ def train():
 executor = submitit.SlurmExecutor("logs")
 executor.update_parameters(ntasks_per_node=2, time=10, job_name=endings.folder().name)
 job = executor.submit(main)
-job.wait()
-print(*(task.stderr() for task in map(job.task, (0, 1))))
-print("the job's error:", job.exception())
-job.results()
+while subprocess.check_output(["squeue", "--noheader", "--name", endings.folder().name]):
+    time.sleep(0.5)  # job.wait() would ask Slurm's accounting, which this cluster lacks.
+print(*(log.read_text() for log in pathlib.Path("logs").glob("*.err")))
+job.task(0).result()
 """
 
 
@@ -113,4 +114,6 @@ def test_submitit(cluster, tmp_path, ending):
     (tmp_path / "submit.py").write_text(SUBMIT.format(recipe=docs.example("submitit", PAGE)))
     command = [sys.executable, "submit.py"]
     ended = endings.run(command, tmp_path, ending, env=cluster, preempt=warn)
-    ended.check(reports=False)
+    result = ended.check(reports=False).output.partition("FailedJobError")[2]
+    assert ending in ("success", "preempt") or re.search(endings.DIAGNOSES[ending], result), ended
+    assert ending != "exit" or "task 1: Exited with exit code 7" in ended.output, ended
