@@ -45,8 +45,9 @@ def _members(name: str, kind: type) -> Iterator[str]:
     if issubclass(kind, enum.Enum):
         yield f"Its members are {', '.join(f'`{member.name}`' for member in kind)}."
         return
-    is_data = dataclasses.is_dataclass(kind)
-    fields = [f.name for f in dataclasses.fields(kind)] if is_data else getattr(kind, "_fields", ())
+    fields = list(getattr(kind, "_fields", ()))
+    if dataclasses.is_dataclass(kind):
+        fields = [field.name for field in dataclasses.fields(kind)]
     if fields := [f"`{field}`" for field in fields if not field.startswith("_")]:
         yield f"Its fields are {', '.join(fields)}."
     for member, found in vars(kind).items():
