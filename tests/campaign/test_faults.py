@@ -83,6 +83,8 @@ def main(
         time.sleep(0.05)
 
     def entering(self, name, original=GroupTeardown._phase):
+        if name == "agree":  # A rank whose work is done meets its peers by voting.
+            strike("peers")
         strike(name)
         return original(self, name)
 

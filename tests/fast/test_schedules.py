@@ -255,5 +255,7 @@ def test_a_planted_bug_is_caught(monkeypatch, owner, name, bug, finding):
         monkeypatch.setattr(Agreement, "is_postponed", False)
     with pytest.raises(AssertionError, match=finding):
         for seed in range(2000):
-            if plan_for(seed)["size"] < 7:
+            plan = plan_for(seed)
+            can_show = name != "decide" or "paused" in [fault["kind"] for fault in plan["faults"]]
+            if plan["size"] < 7 and can_show:
                 run(seed)

@@ -79,7 +79,7 @@ def test_a_lost_store_means_abort_within_the_deadline(ranks, fault):
     assert job.codes[:2] == [0, 0], job
 
 
-@pytest.mark.parametrize("key", ["epoch-of-2", "0/world/verdict", "0/world/votes"])
+@pytest.mark.parametrize("key", ["epoch-of-2", "0/world/verdict", "0/world/arrived"])
 def test_a_malformed_value_is_survived_and_never_unpickled(ranks, key):
     def main(key):
         import pickle

@@ -29,6 +29,9 @@ def test_success_is_quiet_and_guards_nest_and_repeat(ranks):
                     pass
                 assert dist.is_initialized() and inner.report is None
             assert job.report.clean and len(job.report.results) == len(job.report.hooks) == 2
+            assert set(job.report.phases) == {"peers", "drain", "agree", "free", "clear"}, (
+                job.report.phases
+            )
         assert order == [rank.index, True] * 2
 
         @nt.guard()

@@ -73,7 +73,7 @@ class GroupTeardown:
         self._report = Report(rank=rank)
         self.losses = Losses(request, rank, self.stop, running_hooks, self._report.notes)
         self._obstacles = Obstacles(context, request, device, peers, self._report.notes)
-        self._step = "start"
+        self._step, self._step_began = "start", self.began
         self._postponed: list[Callable[[], None]] = []
 
     def report(self) -> Report:
@@ -87,6 +87,8 @@ class GroupTeardown:
             state = (Outcome.ABANDONED, Reason.DEADLINE, elapsed, f"{detail}, in step {self._step}")
             results = [Result(name, mode, *state) for name, mode in self.modes.items()]
         notes, phases = list(report.notes), dict(report.phases)
+        if self._step != "start":  # The world takes its copy in the middle of the last one.
+            phases.setdefault(self._step, self._clock.now() - self._step_began)
         return dataclasses.replace(report, results=list(results), notes=notes, phases=phases)
 
     def logged_report(self) -> Report:
@@ -98,9 +100,10 @@ class GroupTeardown:
 
     @contextlib.contextmanager
     def _phase(self, name: str) -> Iterator[None]:
-        self._step, start = name, self._clock.now()
+        self._step_began, self._step = self._clock.now(), name
         yield
-        self._report.phases[name] = self._clock.now() - start
+        phases = self._report.phases
+        phases[name] = phases.get(name, 0.0) + self._clock.now() - self._step_began
 
     def run(self, forget: Forget) -> None:
         try:
@@ -207,9 +210,9 @@ class GroupTeardown:
         if wanted:
             drain.ends_at_once(self._clock.after(0))  # It runs beside the wait for peers.
         if agreement and agreement.is_postponed:
-            with self._phase("agree"):
-                verdicts = self._agree_at_once(agreement, drain, wanted)
-            if verdicts:
+            if request.peer_timeout is not None:
+                self._report.phases["peers"] = 0.0  # It stays so if no rank is late.
+            if verdicts := self._agree_at_once(agreement, drain, wanted):
                 self._start_clock(
                     start if request.peer_timeout is None else self._clock.now(), grace
                 )
@@ -255,9 +258,12 @@ class GroupTeardown:
         """None, once this rank has arrived, unless its work is done and no rank is late."""
         request = self._request
         limit = self._clock.at(self.began + (request.peer_timeout or request.budget.grace / 2))
-        is_idle = limit.within(timing.IDLE_DEVICE_BUSY_HOST).wait(drain.ended)
-        if is_idle and not (drain.wait(wanted, limit, self.stop, Latch()) or self.stop.cause):
-            return agreement.vote_on_arrival(limit)
+        with self._phase("drain"):
+            is_idle = limit.within(timing.IDLE_DEVICE_BUSY_HOST).wait(drain.ended)
+            is_done = is_idle and not drain.wait(wanted, limit, self.stop, Latch())
+        if is_done and not self.stop.cause:
+            with self._phase("agree"):
+                return agreement.vote_on_arrival(limit)
         agreement.arrive()
         return None
 
