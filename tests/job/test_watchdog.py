@@ -247,7 +247,9 @@ def test_a_watchdog_that_is_stuck_in_cuda_still_ends_the_process(ranks):
         time.sleep(5)  # An idle watchdog is not a stuck one.
         rank.note(idle=True)
         rank.device.simulatedBlockCall(b"cudaEventQuery")
-        dist.all_reduce(rank.tensor(), async_op=True)
+        # The newer backend makes that call in the caller's thread too, with us or without.
+        start = threading.Thread(target=lambda: dist.all_reduce(rank.tensor(), async_op=True))
+        start.start()
         time.sleep(10)
         os._exit(0)
 
