@@ -102,6 +102,18 @@ def other_threads_are_working() -> bool:
     return any(not (thread.daemon or is_idle(thread)) for thread in others)
 
 
+def native_threads_run_python() -> bool:
+    """Whether a thread that neither `threading` nor this package has started is in Python code."""
+    with without_gc():  # As in _of_thread.
+        frames = sys._current_frames()
+    for ident, frame in frames.items():
+        outermost = [caller for caller, _ in traceback.walk_stack(frame)][-1]
+        starter = Place(outermost).module.partition(".")[0]
+        if ident != threading.main_thread().ident and starter not in ("threading", "nccl_teardown"):
+            return True
+    return False
+
+
 def _exit_code_of_program(outermost: FrameType | None) -> int | None:
     """None after sys.exit, whose argument Python does not reveal."""
     for frame, _ in traceback.walk_stack(sys._getframe()):

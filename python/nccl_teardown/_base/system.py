@@ -35,6 +35,7 @@ class System:
     at_exit = staticmethod(interpreter.at_exit)
     when_main_thread_ends = staticmethod(interpreter.when_main_thread_ends)
     other_threads_are_working = staticmethod(interpreter.other_threads_are_working)
+    native_threads_run_python = staticmethod(interpreter.native_threads_run_python)
     is_multiprocessing_child = staticmethod(interpreter.is_multiprocessing_child)
     handled_by = staticmethod(interpreter.handled_by)
     uncaught = staticmethod(interpreter.uncaught)

@@ -70,7 +70,7 @@ class ExitSteps:
         # torch's thread runs Python to save its records, and would crash the finalization.
         self._clock.never().poll(lambda: not self._process.watchdog.is_dumping(peers_too=True))
         self._exit.enforce()
-        self._context.leaks.wait_for_destructors(self._clock.after(timing.DESTRUCTOR_LIMIT))
+        self._wait_for_torchs_threads()
         self._process.aftermath.before_exit()
         if (
             self._context.leaks.any_stuck()
@@ -79,6 +79,15 @@ class ExitSteps:
             or (world is not None and world.teardowns.are_running())
         ):
             self._exit.bound(timing.FINALIZE_LIMIT)
+
+    def _wait_for_torchs_threads(self) -> None:
+        """The classic backend's watchdog runs Python to log an error, and crashes the process if
+        the interpreter ends under it."""
+        leaks, deadline = self._context.leaks, self._clock.after(timing.DESTRUCTOR_LIMIT)
+        leaks.wait_for_destructors(deadline)
+        if leaks.has_failed_watchdog:
+            deadline.within(timing.DRAIN_LOOK).wait()  # It may still be waiting for the GIL.
+            deadline.poll(lambda: not self._context.system.native_threads_run_python())
 
     def _leave_groups_to_torch(self) -> None:
         """Their destructors wait for their work, and a quiet watchdog would let them for ever."""

@@ -20,6 +20,7 @@ class Leaks:
     def __init__(self) -> None:
         self._frees: list[BackgroundCall[Any] | None] = []
         self._destructors: list[BackgroundCall[Any]] = []
+        self.has_failed_watchdog = False  # Of a classic backend, whose destructor was put off.
         self.doomed = False  # As in Report. Nothing undoes it.
 
     def add(self, free: BackgroundCall[Any] | None) -> None:
@@ -31,8 +32,7 @@ class Leaks:
         self._destructors.append(call)
 
     def wait_for_destructors(self, deadline: Deadline) -> None:
-        """Call at exit. The classic backend's destructor joins its watchdog, which runs Python to
-        log an error, and which crashes the process if the interpreter ends under it."""
+        """Call at exit. The classic backend's destructor joins its watchdog."""
         for call in tuple(self._destructors):
             deadline.wait(call.ended)
 

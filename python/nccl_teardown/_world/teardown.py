@@ -411,6 +411,7 @@ class GroupTeardown:
         if leaked := [t for t, r in zip(self._targets, results, strict=True) if not r.released]:
             torch.leak(leaked)
         if broken := [t.backends for t in self._targets if torch.has_sleeping_watchdog(t)]:
+            self._context.leaks.has_failed_watchdog = True
             # Or the program would wait for it wherever it drops the group.
             sleep = self._clock.after(timing.TORCH_ERROR_SLEEP)
             BackgroundCall(self._clock, "keep-group", lambda: sleep.wait() or len(broken))

@@ -130,6 +130,7 @@ class FakeTorch(Torch):
 
 
 class FakeSystem:
+    native_threads_run_python = nothing
     other_threads_are_working = is_multiprocessing_child = has_stuck_communicators = nothing
     can_handle_signals = prepare_for_exit_timer = uncaught = parent_pid = handled_by = nothing
     launcher = nothing
