@@ -234,7 +234,7 @@ def measure(size: int, endings: tuple[str, ...] = ENDINGS) -> dict[str, Any]:
 
 
 def _check_limits(size: int, ending: str) -> None:
-    connections, threads = {"barrier": (1, 1), "counter": (1, 1), "missing": (4, 7)}.get(
+    connections, threads = {"barrier": (1, 1), "counter": (1, 1), "missing": (4, 8)}.get(
         ending, (2, 6)
     )
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
