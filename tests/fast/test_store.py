@@ -77,6 +77,17 @@ def test_requests_for_each_rank_do_not_grow_with_the_ranks_that_wait():
     assert requests(64) < 1.2 * requests(8)
 
 
+def test_a_crowd_that_waits_for_a_late_rank_does_not_saturate_the_store(cluster, monkeypatch):
+    monkeypatch.setattr(timing, "STORE_TURN", timing.STORE_TURN * 4096 / 8)
+    ranks = cluster.start(guarded(lambda rank: rank.sleep(300 * (rank.index == 0))), 8, per_host=1)
+    cluster.run(100)
+    before = cluster.server.requests
+    cluster.run(100)
+    assert 0 < (cluster.server.requests - before) * timing.STORE_TURN < 100
+    cluster.run()
+    assert all(rank.reports[0].clean for rank in ranks)
+
+
 @pytest.mark.parametrize("outage", [0, 3, 40])
 def test_a_failure_is_heard_after_a_lost_connection(cluster, outage):
     def train(rank):

@@ -80,6 +80,15 @@ def _when_told(pipe: Connection) -> None:
     processes.receive(pipe, _LIMIT)
 
 
+def _until_all_wait(clock: Clock, crew: list[StandIn], calls: list[BackgroundCall[None]]) -> None:
+    def early() -> list[StandIn]:
+        return [rank for rank, call in zip(crew, calls, strict=True) if call.ended.is_set]
+
+    clock.after(_LIMIT).poll(lambda: bool(early()) or all("append" in r.calls for r in crew))
+    for rank in early():
+        raise RuntimeError(f"rank {rank.rank} stopped waiting: {rank.job.report}")
+
+
 def _guarded(pipe: Connection, shared: Any, ranks: range, size: int, ending: str) -> dict[str, Any]:
     clock, gate = Clock(), list[Callable[[], object]]()
     opened, odd = threading.Event(), size // 2
@@ -104,7 +113,7 @@ def _guarded(pipe: Connection, shared: Any, ranks: range, size: int, ending: str
     if ending == "missing":
         gate.clear()
         opened.set()
-        clock.after(_LIMIT).poll(lambda: all("append" in rank.calls for rank in awaited))
+        _until_all_wait(clock, awaited, calls)
     _when_told(pipe)
     gate.clear()
     opened.set()
@@ -141,6 +150,7 @@ def _play(pipe: Connection, port: int, ranks: range, size: int, ending: str) -> 
 
     logging.getLogger("nccl_teardown").setLevel(logging.CRITICAL)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    os.nice(19)  # A real server does not share its core with the ranks.
     sys.setswitchinterval(_LIMIT)  # Or each thread that waits for the GIL wakes 200 times a second.
     try:
         shared = dist.PrefixStore("0/", dist.TCPStore("127.0.0.1", port))

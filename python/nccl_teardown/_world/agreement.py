@@ -213,11 +213,17 @@ class Agreement:
         they are given `unguarded_after` seconds. `meanwhile()` is called now and then.
         """
 
+        next_count = self._clock.after(0)
+
         def only_unguarded() -> bool:
+            nonlocal next_count
             meanwhile()
             due = unguarded_after is not None and self._began.shifted(unguarded_after).passed()
             if not (due or self._sees_stock_peer(timing.STOCK_PATIENCE)):
                 return False
+            if not next_count.passed():  # Every waiting rank counts, so many must do it seldom.
+                return False
+            next_count = self._clock.after(5 * timing.crowd(self._member.size))
             count = self._start("count-peers", self._only_unguarded_are_missing)
             return self.stop.wait(deadline, count.ended) and bool(count.value)
 
