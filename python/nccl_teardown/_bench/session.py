@@ -36,6 +36,7 @@ _WIDTH = 150
 
 
 def show(tables_: Any) -> None:
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     console = Console(width=None if sys.stdout.isatty() else _WIDTH)
     for table in tables_:
         console.print(table)
