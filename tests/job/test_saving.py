@@ -32,6 +32,55 @@ def test_sigterm_waits_for_the_save_and_then_comes(raw_ranks, runner, handler):
     assert job[0].notes == {"saved": True} and job.codes == [9 if handler else unhandled], job
 
 
+@pytest.mark.parametrize("save", ["block", "tracked"])
+def test_a_signal_that_also_kills_a_loaders_workers_cuts_no_save_short(ranks, save):
+    def main(save):
+        import concurrent.futures
+
+        from torch.utils.data import DataLoader
+
+        def write():
+            time.sleep(2)
+            rank.note(saved=True)
+
+        def preempt():
+            for pid in (os.getpid(), *(worker.pid for worker in batches._workers)):
+                os.kill(pid, signal.SIGUSR1)
+
+        rank.init("gloo")
+        batches = iter(DataLoader(range(100), num_workers=1))
+        next(batches)
+        if save == "block":
+            with nt.saving():
+                preempt()
+                write()
+        else:
+            nt.track(concurrent.futures.ThreadPoolExecutor().submit(write))
+            threading.Thread(target=preempt).start()
+        rank.idle()
+
+    (process,) = ranks(main, size=1, runner=["--preempt-signals=USR1"], save=save).wait(30)
+    assert process.notes == {"saved": True} and process.code == 128 + signal.SIGUSR1, process
+    assert "aborted" in process.err and "DataLoader" not in process.err, process
+
+
+def test_a_loaders_worker_that_dies_later_is_still_reported_at_once(ranks):
+    def main():
+        import pytest
+        from torch.utils.data import DataLoader
+
+        signal.signal(signal.SIGHUP, lambda *_: None)
+        batches = iter(DataLoader(range(100), num_workers=1))
+        next(batches)
+        os.kill(os.getpid(), signal.SIGHUP)
+        time.sleep(3)
+        with pytest.raises(RuntimeError, match="DataLoader worker"):
+            os.kill(batches._workers[0].pid, signal.SIGKILL)
+            time.sleep(10)
+
+    ranks(main, size=1, runner=SHORT).succeed(30)
+
+
 def test_a_save_that_the_handler_makes_may_outlast_preempt_timeout(raw_ranks):
     def main():
         def save_and_exit(*_):

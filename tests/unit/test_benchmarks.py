@@ -70,6 +70,14 @@ def test_a_released_result_file_opens_and_compares(tmp_path, capsys):
     assert "3.00" in capsys.readouterr().out
 
 
+def test_a_spoiled_or_unfinished_run_says_so(tmp_path, capsys):
+    stored = json.loads(RELEASED.read_text()) | {"warnings": ["[/busy]"], "complete": False}
+    (tmp_path / "report.json").write_text(json.dumps(stored))
+    assert command.main(["--show", str(tmp_path)]) == 0
+    shown = capsys.readouterr().out
+    assert "[/busy]" in shown and "did not finish" in shown
+
+
 @pytest.mark.parametrize("text", ["", "[]", '{"schema_version": 2}', RELEASED.read_text()[:-9]])
 def test_a_damaged_result_file_is_named(tmp_path, capsys, text):
     (tmp_path / "old.json").write_text(text)
@@ -102,7 +110,10 @@ def test_the_benchmark_measures_cuts_off_a_hang_and_reports(tmp_path):
 @pytest.mark.slow
 def test_under_torchrun_it_uses_the_ranks_of_that_job(tmp_path):
     grid = ["--scenarios", "healthy", "--contenders", "ours", "--counts", "3", "--repeats", "1"]
-    program = ["--nproc-per-node=3", "-m", "nccl_teardown", "bench", "--out", tmp_path]
+    # Ranks 0 and 2 get the same GPU, as under two agents on one machine.
+    bench = 'LOCAL_RANK=$((RANK % 2)) exec "$0" -m nccl_teardown bench "$@"'
+    program = ["--nproc-per-node=3", "--no-python", "sh", "-c", bench, sys.executable]
+    program += ["--out", tmp_path]
     result = torchrun(*program, *grid, limit=300)
     assert result.returncode == 0, result.stderr
     report = json.loads((tmp_path / "report.json").read_text())

@@ -29,7 +29,8 @@ def test_doctor_names_the_library_and_the_settings():
     found = json.loads(run(COMMAND, "simulate", COMMAND, "doctor", "--json", env=setting).stdout)
     assert found["simulated"] and found["nccl"]["devices"] == 8 and found["schema_version"] == 1
     assert Path(found["nccl"]["file"]).is_file() and found["environment"] == setting
-    text = run(COMMAND, "doctor", env=setting).stdout
+    text = run(COMMAND, "doctor", env=setting | {"NCCL_TEARDOWN_TIMOUT": "5"}).stdout
+    assert "NCCL_TEARDOWN_TIMOUT=5: no such option" in text
     assert "simulated" not in text and "two-phase abort" in text and "NCCL_COMM_BLOCKING=1" in text
     assert found["nccl"]["version"] in text and found["torch"]["version"] in text
 

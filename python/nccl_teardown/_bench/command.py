@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -159,6 +160,7 @@ def main(arguments: list[str], program: str = "nccl-teardown bench") -> int:
     except (ValueError, RuntimeError, OSError) as error:
         parser.error(str(error))
     team = crew.Crew() if place is None else crew.JobCrew(place)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that it tidies up.
     try:
         return session.Session(team, layout, options, arguments).run(grid)
     except KeyboardInterrupt:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import os
+import platform
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator
@@ -49,6 +50,13 @@ class _JobRank(Rank):
         store = dist.TCPStore(os.environ["MASTER_ADDR"], int(port), timeout=MEETING_LIMIT)
         self._store = dist.PrefixStore(prefix, store)
 
+    def shares_gpu(self) -> bool:
+        """With a rank that asked earlier. A launcher may show each rank only its own GPU."""
+        import torch
+
+        gpu = torch.cuda.get_device_properties(self.device).uuid
+        return bool(self._store.add(f"gpu/{platform.node()}/{gpu}", 1) > 1)
+
     def meet(self, data: bytes = b"") -> bytes:
         self._meetings += 1
         store, name = self._store, self._meetings
@@ -69,10 +77,12 @@ def _rank_main(
     os.environ["TORCH_FR_DUMP_TEMP_FILE"] = str(folder / "trace_")
     try:
         local, devices = int(variables["LOCAL_RANK"]), libraries.load().device_count()
-        if local >= devices:  # NCCL refuses two ranks on one GPU of one host.
-            os.environ["NCCL_HOSTID"] = f"host-{index}"
         kind = _JobRank if "BENCH_MEETINGS" in variables else Rank
-        main(kind(index, size, folder, local % devices), *arguments)
+        rank = kind(index, size, folder, local % devices)
+        # NCCL refuses two ranks on one GPU of one host.
+        if rank.shares_gpu() if isinstance(rank, _JobRank) else local >= devices:
+            os.environ["NCCL_HOSTID"] = f"host-{index}"
+        main(rank, *arguments)
     except BaseException:
         arguments[0].send(RuntimeError(traceback.format_exc()))
     os._exit(0)

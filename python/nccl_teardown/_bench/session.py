@@ -96,6 +96,7 @@ class Session:
         return f"{tables.outcome(row)} s" if row["status"] == "ok" else tables.outcome(row)
 
     def _other(self, name: str, suite: str, measure: Callable[[], Any]) -> str:
+        self._crew.combine(None, len)  # The first rank has finished its plots.
         self._check_load(name, self._crew.combine(machine.busy_share(), max))
         try:
             found = measure()
@@ -183,8 +184,6 @@ class Session:
             console.print(found["gpu_tests"]["output"])
         for table in tables.of(found):
             console.print(table)
-        for warning in found["warnings"]:
-            console.print(f"warning: {warning}")
 
     def _save(self) -> None:
         if not self._crew.leads:

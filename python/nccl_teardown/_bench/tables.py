@@ -20,11 +20,11 @@ def evidence(results: Results) -> str:
     return one_line(f"{device}, {versions}, {results.get('layout', {}).get('ranks', 2)} ranks")
 
 
-def _table(title: str, columns: str, rows: list[list[object]]) -> Iterator[Table]:
+def _table(title: str, columns: str, rows: list[list[object]], limit: int = 120) -> Iterator[Table]:
     if rows:
         table = Table(*columns.split(","), title=Text(title))
         for row in rows:
-            table.add_row(*(Text(one_line(str(cell), 120)) for cell in row))
+            table.add_row(*(Text(one_line(str(cell), limit)) for cell in row))
         yield table
 
 
@@ -79,7 +79,8 @@ def _scale_rows(results: Results) -> Iterator[list[object]]:
     if estimate := results.get("scale_estimate"):
         yield [
             f"{estimate['ranks']} (estimate)",
-            *[""] * 5,
+            "the largest guard's, in proportion",
+            *[""] * 4,
             f"{estimate['server_cpu_seconds']:.3f}",
         ]
 
@@ -117,6 +118,12 @@ def of(results: Results) -> Iterator[Table]:
     )
     ratios: list[list[object]] = [[ratio["name"], _value(ratio)] for ratio in results["ratios"]]
     yield from _table(f"Ratios within this run ({label})", "figure,value", ratios)
+    yield from _table("Warnings", "warning", [[text] for text in _warnings(results)], limit=4000)
+
+
+def _warnings(results: Results) -> list[str]:
+    cut_short = [] if results.get("complete", True) else ["the run did not finish all its cases"]
+    return [*results.get("warnings", ()), *cut_short]
 
 
 def _comparable(results: Results) -> dict[str, tuple[str, float | None]]:
@@ -143,7 +150,7 @@ def compared(first: Results, second: Results) -> Iterator[Table]:
             evidence(r),
             r["environment"].get("cpu", "?"),
             r["environment"]["cores"],
-            len(r.get("warnings", ())),
+            len(_warnings(r)),
         ]
         for name, r in (("A", first), ("B", second))
     ]

@@ -16,7 +16,7 @@ from .._base.arguments import typed_seconds
 from .._errors import describe
 from .._torch import registries
 from . import kill_delays
-from .run import PREFIX
+from .run import OPTIONS, PREFIX
 
 SCHEMA_VERSION = 1
 
@@ -103,8 +103,10 @@ def _lines(found: dict[str, Any]) -> list[tuple[str, str]]:
             ("escalation", f"non-blocking: poll, then abort; blocking: {nccl['escalation']}"),
             ("wake_proxies", "available" if nccl["wake_proxies"] else "not available"),
         ]
+    meanings = _SETTINGS | {PREFIX + name.upper(): "an option of run" for name in OPTIONS}
     for name, value in found["environment"].items():
-        lines.append(("setting", f"{name}={value}: {_SETTINGS.get(name, 'an option of run')}"))
+        meaning = meanings.get(name, "no such option, so run will refuse to start")
+        lines.append(("setting", f"{name}={value}: {meaning}"))
     if not found["environment"]:
         lines.append(("settings", "none that change teardown"))
     delays = (f"{delay['launcher']} {delay['seconds']:g} s" for delay in found["kill_delays"])

@@ -214,6 +214,7 @@ class SigtermHandler:
             _core.forget_signal(signalnum)
             raise self._injected.pop()
         _core.acknowledge_signal(signalnum)
+        self._context.torch.excuse_loader_workers(lambda: self._signal_that_came() is not None)
         if self.is_held():
             self._held[signalnum] = None
             return

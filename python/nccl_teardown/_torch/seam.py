@@ -15,6 +15,7 @@ from . import (
     gloo,
     graphs,
     handles,
+    loaders,
     meshes,
     nccl,
     observation,
@@ -47,6 +48,7 @@ class Torch:
     backends_of = staticmethod(registries.backends_of)
     is_gone = staticmethod(handles.is_gone)
     may_be_aborting = staticmethod(handles.may_be_aborting)
+    excuse_loader_workers = staticmethod(loaders.excuse_workers)
     is_mesh = staticmethod(meshes.is_mesh)
     groups_of_mesh = staticmethod(meshes.groups_of)
     is_of_mesh = staticmethod(meshes.is_of_mesh)
