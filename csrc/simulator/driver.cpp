@@ -55,6 +55,9 @@ HOST_ENTRY(cuCtxGetCurrent(intptr_t* context), *context = currentDevice() + 1)
 HOST_ENTRY(cuCtxSetCurrent(intptr_t context), if (context) return selectDevice(int(context) - 1))
 HOST_ENTRY(cuCtxGetDevice(int* device), *device = currentDevice())
 
+// NCCL 2.32.7 asks which fabrics a device is in, and goes on without any if it is refused.
+HOST_ENTRY(cuDeviceGetCliqueCount(), return kNotSupported)
+
 // torch listens to the driver's log to add to its error messages. This driver logs nothing.
 HOST_ENTRY(cuLogsRegisterCallback(), )
 HOST_ENTRY(cuLogsUnregisterCallback(), )
