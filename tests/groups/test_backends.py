@@ -133,7 +133,9 @@ def test_a_group_with_two_backends(ranks, stuck):
         rank.init("cpu:gloo,cuda:nccl")
         if stuck and rank.index == 0:
             rank.stall(backend=stuck)
-        (result,) = nt.destroy_process_group(grace=1 if stuck else None).results
+        # The stuck rank's grace ends first, so its peer sees it close the connections.
+        grace = 1 + 0.3 * rank.index if stuck else None
+        (result,) = nt.destroy_process_group(grace=grace).results
         assert result.outcome == ("aborted" if stuck else "destroyed"), result
 
     ranks(main, stuck=stuck).succeed()

@@ -37,6 +37,8 @@ def free(
         grace_end = grace_end.within(timing.GLOO_PATIENCE)
     if cause is None:
         barrier = backend.barrier(dist.BarrierOptions())
+        # A finished peer may have closed while it waited. One that closes late has given up.
+        early = grace_end.clock.after(max(grace_end.remaining() / 2, timing.PEER_LOOK))
         grace_end.poll(lambda: barrier.is_completed() or stop.cause)
         whose = "a peer's" if idle else "its"
         cause = stop.cause or Cause(Reason.GRACE_EXPIRED, f"{whose} work did not finish")
@@ -44,7 +46,8 @@ def free(
             try:
                 barrier.wait()
             except RuntimeError as error:  # A member has closed its connections already.
-                cause = None if idle else Cause(Reason.PEER_ABORTED, describe(error))
+                is_harmless = idle and not early.passed()
+                cause = None if is_harmless else Cause(Reason.PEER_ABORTED, describe(error))
             else:
                 # The barrier does not cover a receive, which only closing releases. A second one
                 # shows that every peer is past the first, so closing cannot fail theirs.
