@@ -63,6 +63,7 @@ def test_a_released_result_file_opens_and_compares(tmp_path, capsys):
     assert command.main(["--show", str(RELEASED)]) == 0
     shown = capsys.readouterr().out
     assert f"{stored['latency'][0]['median']:.3f}" in shown and "hang" in shown
+    assert all(name in shown for name in stored["overhead"])
     assert "guarded_step_ratio" in shown and f"{stored['scale'][0]['requests_mean']:.1f}" in shown
     stored["latency"][0]["median"] *= 3
     (tmp_path / "report.json").write_text(json.dumps(stored))

@@ -70,8 +70,7 @@ def _trial(
     crew: Crew, case: Case, layout: Layout, number: int, remake: bool
 ) -> dict[str, Any] | None:
     """The slowest rank's figures, or None for a hang."""
-    crew.combine(None, len)  # The last trial's workers are gone everywhere.
-    load = crew.combine(machine.busy_share(), max)
+    load = machine.load_of(crew)
     with processes.ranks(crew, _rank_main, layout.size, case, layout) as pipes:
         processes.slowest(crew, pipes, processes.SETUP_LIMIT)
         start = time.monotonic() + 0.1 + POLL * (number * _GOLDEN % 1)

@@ -11,6 +11,7 @@ from typing import Any
 
 from .. import _core
 from .._cli import doctor
+from .crew import Crew
 
 _LOOK = 0.2
 # Other work spoils the figures once it takes this part of the cores.
@@ -48,3 +49,9 @@ def busy_share() -> float:
     time.sleep(_LOOK)
     later_idle, later_total = _ticks()
     return 1 - (later_idle - idle) / (later_total - total) if later_total > total else 0.0
+
+
+def load_of(crew: Crew) -> float:
+    """The busy share of its busiest machine."""
+    crew.combine(None, len)  # The last step's workers and plots are done everywhere.
+    return float(crew.combine(busy_share(), max))

@@ -85,8 +85,8 @@ def _until_all_wait(clock: Clock, crew: list[StandIn], calls: list[BackgroundCal
         return [rank for rank, call in zip(crew, calls, strict=True) if call.ended.is_set]
 
     clock.after(_LIMIT).poll(lambda: bool(early()) or all("append" in r.calls for r in crew))
-    for rank in early():
-        raise RuntimeError(f"rank {rank.rank} stopped waiting: {rank.job.report}")
+    if gone := early():
+        raise RuntimeError(f"rank {gone[0].rank} stopped waiting: {gone[0].job.report}")
 
 
 def _guarded(pipe: Connection, shared: Any, ranks: range, size: int, ending: str) -> dict[str, Any]:

@@ -35,9 +35,13 @@ Step = tuple[str, Callable[[], str]]
 _WIDTH = 150
 
 
-def show(tables_: Any) -> None:
+def _stdout() -> Console:
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
-    console = Console(width=None if sys.stdout.isatty() else _WIDTH)
+    return Console(width=None if sys.stdout.isatty() else _WIDTH, markup=False)
+
+
+def show(tables_: Any) -> None:
+    console = _stdout()
     for table in tables_:
         console.print(table)
 
@@ -96,8 +100,7 @@ class Session:
         return f"{tables.outcome(row)} s" if row["status"] == "ok" else tables.outcome(row)
 
     def _other(self, name: str, suite: str, measure: Callable[[], Any]) -> str:
-        self._crew.combine(None, len)  # The first rank has finished its plots.
-        self._check_load(name, self._crew.combine(machine.busy_share(), max))
+        self._check_load(name, machine.load_of(self._crew))
         try:
             found = measure()
         except (RuntimeError, TimeoutError) as error:
@@ -174,7 +177,7 @@ class Session:
         finally:  # What was measured before Ctrl-C or an error is shown.
             if self._crew.leads:
                 self._save()
-                self._print(Console(width=None if sys.stdout.isatty() else _WIDTH, markup=False))
+                self._print(_stdout())
         self._crew.leave()
         return int(self._has_failed)
 

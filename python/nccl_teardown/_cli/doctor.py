@@ -16,7 +16,7 @@ from .._base.arguments import typed_seconds
 from .._errors import describe
 from .._torch import registries
 from . import kill_delays
-from .run import OPTIONS, PREFIX
+from .run import PREFIX, variables
 
 SCHEMA_VERSION = 1
 
@@ -103,7 +103,7 @@ def _lines(found: dict[str, Any]) -> list[tuple[str, str]]:
             ("escalation", f"non-blocking: poll, then abort; blocking: {nccl['escalation']}"),
             ("wake_proxies", "available" if nccl["wake_proxies"] else "not available"),
         ]
-    meanings = _SETTINGS | {PREFIX + name.upper(): "an option of run" for name in OPTIONS}
+    meanings = _SETTINGS | dict.fromkeys(variables(), "an option of run")
     for name, value in found["environment"].items():
         meaning = meanings.get(name, "no such option, so run will refuse to start")
         lines.append(("setting", f"{name}={value}: {meaning}"))

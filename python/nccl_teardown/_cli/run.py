@@ -99,11 +99,16 @@ def split(arguments: list[str]) -> tuple[list[str], list[str]]:
     return arguments[:index], arguments[index:]
 
 
+def variables() -> set[str]:
+    """The environment variables that set options."""
+    return {PREFIX + name.upper() for name in OPTIONS}
+
+
 def settings_from(
     flags: Mapping[str, str | None], environment: Mapping[str, str]
 ) -> runner.Settings:
     """Raises ValueError, naming the flag or the variable."""
-    known = {PREFIX + name.upper() for name in OPTIONS}
+    known = variables()
     for variable in environment:
         if variable.startswith(PREFIX) and variable not in known:
             raise ValueError(f"{variable} is not an option; these are: {', '.join(sorted(known))}")
