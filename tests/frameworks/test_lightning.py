@@ -172,8 +172,11 @@ def test_a_rank_that_fails_with_stuck_work_saves_no_garbage(launcher_with, case)
                 rank.idle()
 
     launcher = launcher_with("torch", "lightning.pytorch", "pytorch_lightning")
-    runner = [] if case == "runner-too" else None
-    job = launcher(main, runner=runner, env=NCCL_LOG, set_up=SET_UP, case=case).wait(120, ranks=[0])
+    # Rank 0 idles for preempt_timeout, twice if its `finally` blocks. It then gives a culprit that
+    # does not exit 60 s.
+    runner = ["--preempt-timeout=4"] if case == "runner-too" else None
+    set_up = SET_UP.replace("TeardownCallback()", "TeardownCallback(preempt_timeout=4)")
+    job = launcher(main, runner=runner, env=NCCL_LOG, set_up=set_up, case=case).wait(120, ranks=[0])
     assert job[0].code == 1 and "rank 1 failed: RuntimeError: bad batch" in job[0].err, job
     if case != "except-blocks":
         assert job.wait().codes == [1, 1] and (job[1].notes, job[1].frees) == ({}, ["Abort"]), job

@@ -107,7 +107,7 @@ def test_a_malformed_value_is_survived_and_never_unpickled(ranks, key):
 def test_a_job_that_mixes_stock_destroy_and_ours_ends_well(ranks, nccl_backend, stock_rank):
     def main(backend, stock_rank):
         rank.init(backend, 2)
-        dist.new_group(backend="gloo")
+        rank.gloo_group()
         if rank.index == stock_rank:
             dist.destroy_process_group()
         else:
@@ -181,7 +181,7 @@ def test_twenty_cycles_leak_no_threads_descriptors_or_memory(ranks, nccl_backend
             if cycle == 4:
                 rank.note(before=usage())
             rank.init(backend, 1)
-            dist.new_group(backend="gloo")
+            rank.gloo_group()
             if cycle % 2 and rank.index == 0:
                 rank.stall()
             mode = "abort" if cycle % 2 else "auto"

@@ -80,6 +80,15 @@ def init(backend="nccl", subgroups=0, *, eager=False, **options):
     return groups
 
 
+def gloo_group():
+    """An unused group. Gloo fails a rank that is still connecting when a peer closes the group."""
+    import torch.distributed as dist
+
+    group = dist.new_group(backend="gloo")
+    meet()
+    return group
+
+
 def shared_port():
     """A free port, the same on every rank."""
     from nccl_teardown._cli.launch import free_port
