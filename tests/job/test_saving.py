@@ -81,6 +81,39 @@ def test_a_loaders_worker_that_dies_later_is_still_reported_at_once(ranks):
     ranks(main, size=1, runner=SHORT).succeed(30)
 
 
+def test_a_loader_whose_worker_the_signal_killed_raises_at_its_next_batch(ranks):
+    def main():
+        import pytest
+        from torch.utils.data import DataLoader
+
+        batches = iter(DataLoader(range(100), num_workers=1))
+        next(batches)
+        with nt.saving():
+            for pid in (os.getpid(), batches._workers[0].pid):
+                os.kill(pid, signal.SIGUSR1)
+            time.sleep(1)
+            with pytest.raises(RuntimeError, match="exited unexpectedly"):
+                list(batches)
+            rank.note(raised=True)
+
+    (process,) = ranks(main, size=1, runner=["--preempt-signals=USR1"]).wait(40)
+    assert process.notes == {"raised": True} and process.code == 128 + signal.SIGUSR1, process
+
+
+def test_the_guards_end_gives_the_loader_its_check_back(ranks):
+    def main():
+        from torch.utils.data._utils import signal_handling
+
+        signal.signal(signal.SIGHUP, lambda *_: None)
+        stock = signal_handling._error_if_any_worker_fails
+        with nt.guard():
+            os.kill(os.getpid(), signal.SIGHUP)
+            rank.until(lambda: signal_handling._error_if_any_worker_fails is not stock)
+        assert signal_handling._error_if_any_worker_fails is stock
+
+    ranks(main, size=1).succeed()
+
+
 def test_a_save_that_the_handler_makes_may_outlast_preempt_timeout(raw_ranks):
     def main():
         def save_and_exit(*_):

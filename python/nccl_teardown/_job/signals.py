@@ -14,7 +14,7 @@ from .. import _core
 from .._base import timing
 from .._base.background_call import BackgroundCall
 from .._base.clock import Deadline, Latch
-from .._base.patching import Function
+from .._base.patching import Function, Patches, PatchSets
 from .._base.stop import Notice, interruption
 from .._errors import describe, exit_code
 from .._report import log
@@ -58,6 +58,7 @@ class SigtermHandler:
         self._exit, self._device, self._awaits_save = exit_status, device, awaits_save
         self._jobs: list[Preemptible] = []
         self._chain = SignalChain(self._handle, self._tell_native_timer)
+        self._patches = PatchSets()
         self._handled, self._removed = Latch[None](), Latch[None]()
         self._side_call: BackgroundCall[None] | None = None
         self._called_from_side: int | None = None  # The signal for which that was done.
@@ -118,6 +119,7 @@ class SigtermHandler:
             self._removed.set(None)
             self._paused.set(None)
             self._chain.restore(can_set_handlers=self._context.system.can_handle_signals())
+            self._patches.undo(["loaders"])
             self._jobs = []
 
     def exit_asked_for(self) -> SystemExit | None:
@@ -209,12 +211,15 @@ class SigtermHandler:
             limit = jobs[-1].options.preempt_timeout if self._is_fatal(number) else timing.FOREVER
             _core.watch_signal(number, limit + self._holds.remaining(), theirs == signal.SIG_DFL)
 
+    def _excuse_loaders(self, patches: Patches) -> None:
+        self._context.torch.excuse_loader_workers(patches, lambda: bool(self._signal_that_came()))
+
     def _handle(self, signalnum: int, frame: FrameType | None) -> None:
         if self._injected and signalnum == self._carrier:
             _core.forget_signal(signalnum)
             raise self._injected.pop()
         _core.acknowledge_signal(signalnum)
-        self._context.torch.excuse_loader_workers(lambda: self._signal_that_came() is not None)
+        self._patches.apply({"loaders": self._excuse_loaders})
         if self.is_held():
             self._held[signalnum] = None
             return
