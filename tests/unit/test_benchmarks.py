@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from nccl_teardown._bench import command, crew, latency, ratios
+from nccl_teardown._bench import command, crew, latency, plots, ratios
 from nccl_teardown._bench.layout import Layout
 from support.launcher import ROOT, run, torchrun
 
@@ -77,6 +77,14 @@ def test_a_spoiled_or_unfinished_run_says_so(tmp_path, capsys):
     assert command.main(["--show", str(tmp_path)]) == 0
     shown = capsys.readouterr().out
     assert "[/busy]" in shown and "did not finish" in shown
+
+
+@pytest.mark.parametrize("warnings", [[], ["busy"]])
+def test_a_plot_says_whether_its_run_had_warnings(tmp_path, monkeypatch, warnings):
+    titles = []
+    monkeypatch.setattr(plots.Figure, "savefig", lambda it, _: titles.append(it.get_suptitle()))
+    plots.save(json.loads(RELEASED.read_text()) | {"warnings": warnings}, tmp_path)
+    assert {"has warnings" in title for title in titles} == {bool(warnings)}
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"schema_version": 2}', RELEASED.read_text()[:-9]])

@@ -51,6 +51,8 @@ def _lines(rows: list[dict[str, Any]], title: str) -> Figure:
 
 def save(results: dict[str, Any], folder: Path) -> None:
     label = evidence(results)
+    if results.get("warnings"):  # A picture is often passed on without its report.
+        label += "\nThis run has warnings; see report.txt"
     for stack in dict.fromkeys(row["stack"] for row in results["latency"]):
         rows = [row for row in results["latency"] if row["stack"] == stack]
         count = min((row["count"] for row in rows), key=lambda count: abs(count - 16))
