@@ -154,7 +154,9 @@ def check_report(process, report, plan):
     for result in (result for result in report.results if result.reason == "deadline"):
         if "would go on with garbage" in result.detail:
             assert plan["hook_reduces"] and any(hook.status == "overran" for hook in report.hooks)
-        else:  # Only a rank that is lost after its vote to destroy can hold a free.
+        elif "dumping trace on collective failure" in process.err and "abort()" in result.detail:
+            assert "flight recorder" in result.detail  # torch's abort joins the thread that dumps.
+        else:  # Otherwise only a rank that is lost after its vote to destroy can hold a free.
             assert plan["phase"] in PHASES[4:] and plan["fault"] in lost_ranks(plan)
     if any(result.reason != "process_exit" for result in report.results):
         own_wait = min(report.phases.get("peers", 0), PEER_TIMEOUT)

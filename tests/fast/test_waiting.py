@@ -58,3 +58,20 @@ def test_a_finished_rank_does_not_wait_for_one_that_waits_for_it(cluster):
 
     finished, blocked = cluster.finish(lambda rank: rank.runner(lambda: main(rank)))
     assert 101 < finished.ended_at < 110 and blocked.ended_at < 110 and blocked.code == 1
+
+
+@pytest.mark.parametrize("trouble", ["late rank", "frozen store"])
+def test_the_wait_before_the_deadline_starts_is_reported_as_a_wait_for_peers(cluster, trouble):
+    def program(rank):
+        with rank.guard(teardown_timeout=4, peer_timeout=50):
+            rank.init()
+            rank.clock.at(10).wait()
+            if trouble == "frozen store":
+                cluster.server.frozen_until = 1e5
+            elif rank.index == 1:
+                rank.sleep(20)
+
+    report = cluster.finish(program)[0].reports[0]
+    assert report.phases["peers"] == pytest.approx(20 if trouble == "late rank" else 50, abs=0.2)
+    assert sum(report.phases.values()) == pytest.approx(report.seconds, abs=0.01)
+    assert report.seconds - report.phases["peers"] <= 4

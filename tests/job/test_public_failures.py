@@ -1,5 +1,6 @@
 """Each example fails without us and works with us. Real NCCL on the simulated device."""
 
+import signal
 import time
 
 import pytest
@@ -16,6 +17,11 @@ def leak_warning(text):
 def torn_down(job):
     """Without a teardown, older torch warns and aborts in a destructor, and newer torch leaks."""
     return any(p.frees for p in job) and not any(leak_warning(p.err) for p in job)
+
+
+def crashed_in_its_watchdog(process):
+    """If it is left running, torch 2.7's watchdog can call CUDA while that is being unloaded."""
+    return process.code == -signal.SIGABRT and "watchdog thread terminated" in process.err
 
 
 def started_to_fail(job):
@@ -45,7 +51,7 @@ def test_under_the_runner_every_rank_names_the_error_and_exits(ranks):
 @pytest.mark.parametrize("runner", [None, []], ids=["stock", "ours"])
 def test_leak_warnings_do_not_bury_the_error(ranks, runner):
     job = ranks(EXAMPLES / "buried_error.py", runner=runner, env=NCCL_LOG).wait()
-    assert job.codes == [1, 1]
+    assert all(p.code == 1 or (runner is None and crashed_in_its_watchdog(p)) for p in job), job
     # A rank that hears of its peer's failure first leaves without a teardown of its own.
     assert torn_down(job) == (runner is not None), job
     assert all("KeyError: 'warmup_steps'" in process.err for process in job)
@@ -66,7 +72,7 @@ def test_a_trainers_cleanup_destroys_the_groups(ranks, fail, fixed):
     job = ranks(EXAMPLES / "trainer_cleanup.py", args=fail + fixed, env=NCCL_LOG).wait()
     assert torn_down(job) == bool(fixed), job
     for process in job:
-        assert process.code == len(fail), process
+        assert process.code == len(fail) or (not fixed and crashed_in_its_watchdog(process)), job
         assert f"groups left: {not fixed}" in process.out
         assert not fixed or process.frees == ["Abort" if fail else "Destroy"], process
         assert not fixed or ("1 aborted" if fail else "1 destroyed") in process.out

@@ -4,6 +4,7 @@ The arguments are torchrun's, and begin with --nproc-per-node=N. Each rank has i
 output, and dies with its agent, as when a node is lost.
 """
 
+import contextlib
 import ctypes
 import json
 import os
@@ -66,7 +67,12 @@ def be_agent(idle):
         os.write(pipe, json.dumps([command, variables]).encode() + b"\n")
         return Worker(pid, variables["RANK"])
 
-    SubprocessHandler._popen = start
+    def close(handler, *arguments, original=SubprocessHandler.close, **options):
+        # A real rank stays a zombie until torchrun polls it, so signalling it never fails.
+        with contextlib.suppress(ProcessLookupError):
+            original(handler, *arguments, **options)
+
+    SubprocessHandler._popen, SubprocessHandler.close = start, close
     torch.distributed.run.main(sys.argv[1:])
 
 

@@ -21,7 +21,8 @@ from .context import Context
 _HINTS = {
     "shutdown()": "; a live CUDA graph, another stuck group or an absent peer can cause this",
     "abort()": "; a live CUDA graph, another stuck group, or a kernel that no abort stops, such as "
-    "one of symmetric memory, can cause this, and so can a peer on this node that has not aborted",
+    "one of symmetric memory, can cause this, and so can a peer on this node that has not aborted, "
+    "or torch saving its flight recorder after an error",
 }
 _WORST_FIRST = [Outcome.ABANDONED, Outcome.FAILED, Outcome.ABORTED, Outcome.DESTROYED]
 

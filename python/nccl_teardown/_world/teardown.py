@@ -219,6 +219,8 @@ class GroupTeardown:
                 decision = Decision(self._rank, {}, {}, verdicts)
                 return decision, self.losses.weigh(self._targets, decision, drain, self._end)
         if agreement and wanted and request.peer_timeout is not None:
+            # A vote that brought no verdict was the start of this wait.
+            self._report.phases["peers"] = self._report.phases.pop("agree", 0.0)
             with self._phase("peers"):
                 if not self._wait_for_late_ranks(agreement, drain, request.peer_timeout):
                     grace = min(grace, timing.VOTE_LEAD)
