@@ -137,7 +137,12 @@ def lost_ranks(plan):
     return ["kill", "freeze", "SIGTERM", *["store-dies"] * bool(plan["agents"])]
 
 
-def check_report(process, report, plan):
+def missed_the_verdict(process, plan):
+    """The store went while the ranks were reading it, and this one followed its peers' destroy."""
+    return "store" in plan["fault"] and "a peer used torch's own destroy" in process.err
+
+
+def check_report(process, report, plan, is_split):
     """Against NCCL's own log, which also shows a double free, and against the rank's clock."""
     frees, outcomes = process.frees, [result.outcome for result in report.results]
     assert len(outcomes) == 2 and "failed" not in outcomes
@@ -146,8 +151,12 @@ def check_report(process, report, plan):
     assert outcomes.count("destroyed") <= frees.count("Destroy")
     # After a verdict to destroy, a fault can still abort the Gloo half of a group.
     aborts = [result.reason for result in report.results if result.outcome == "aborted"]
-    if "gloo" in plan["backend"] and plan["phase"] in PHASES[4:] and "store" not in plan["fault"]:
-        gloo_alone = ("interrupted", "error", "peer_aborted", "grace_expired")
+    missed = missed_the_verdict(process, plan)
+    # Stuck work uses up grace, and the moment that Gloo then gets can be short on a busy machine.
+    disturbs_gloo = is_split or plan["stuck"] is not None or "store" not in plan["fault"]
+    if "gloo" in plan["backend"] and plan["phase"] in PHASES[4:] and disturbs_gloo:
+        gloo_alone = ["interrupted", "error", "peer_aborted", "grace_expired"]
+        gloo_alone += ["peer_missing"] * missed
         aborts = [reason for reason in aborts if reason not in gloo_alone]
     assert len(aborts) <= frees.count("Abort")
     assert plan["stuck"] is None or frees.count("Destroy") < 2, "stuck work was destroyed"
@@ -157,7 +166,7 @@ def check_report(process, report, plan):
         elif "dumping trace on collective failure" in process.err and "abort()" in result.detail:
             assert "flight recorder" in result.detail  # torch's abort joins the thread that dumps.
         else:  # Otherwise only a rank that is lost after its vote to destroy can hold a free.
-            assert plan["phase"] in PHASES[4:] and plan["fault"] in lost_ranks(plan)
+            assert plan["phase"] in PHASES[4:] and (missed or plan["fault"] in lost_ranks(plan))
     if any(result.reason != "process_exit" for result in report.results):
         own_wait = min(report.phases.get("peers", 0), PEER_TIMEOUT)
         assert process.notes["longest_call"] < own_wait + TIMEOUT + SLACK
@@ -223,6 +232,7 @@ def test_the_promise_holds(ranks, seed):
     print(plan, job)
     assert ended and (job.folder / "fault").exists()
 
+    is_split = any(missed_the_verdict(process, plan) for process in processes())
     for process in processes():
         if (fault, process.index) == ("kill", victim):
             continue
@@ -234,7 +244,7 @@ def test_the_promise_holds(ranks, seed):
         with pytest.raises(ProcessLookupError):
             os.killpg(process.pid, 0)
         data = json.loads((job.folder / f"rank-{process.index}.json").read_text())
-        check_report(process, nt.Report.from_dict(data), plan)
+        check_report(process, nt.Report.from_dict(data), plan, is_split)
         assert (job.folder / f"saved-{process.index}").exists(), "a save was lost"
         assert not process.notes.get("garbage"), "a hook went on after an abort"
         check_exit_code(process, data, plan)
