@@ -65,6 +65,17 @@ def test_every_node_names_the_culprit(torchruns, way, backend, how, culprit):
     assert not any("went_on" in process.notes for process in job.ranks), job
 
 
+@pytest.mark.parametrize("host", [0, 1])
+@pytest.mark.slow
+def test_the_node_that_hosts_the_rendezvous_goes_last(torchruns, host):
+    # On one machine every rank lets the culprit exit first, so that is on another node.
+    options = {"culprit": 2, "backend": "gloo", "save": 0}
+    job = torchruns(fail_on, [1, 1, 1], c10d=host, runner=[], **options).wait()
+    assert job.ranks[1 - host].ended_at < job.ranks[host].ended_at, job
+    assert job.root_cause(2)[:2] == (2, 1), job
+    assert all("rank 2 failed" in job.root_cause(node)[2] for node in range(3)), job
+
+
 @pytest.mark.parametrize("finally_destroy", [False, True])
 @pytest.mark.slow
 def test_with_install_alone_the_culprit_still_exits_first(torchruns, finally_destroy):

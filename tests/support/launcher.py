@@ -266,9 +266,9 @@ class Launcher:
         (folder / "main.py").write_text(f"{preamble}\n{source}\n{call}\n")
         return folder, folder / "main.py"
 
-    def on_nodes(self, main, nodes, *, env=None, runner=None, around="{}", **params):
+    def on_nodes(self, main, nodes, *, env=None, runner=None, around="{}", c10d=None, **params):
         """Under torchrun. `nodes` has each agent's number of ranks, and each is a host of its
-        own."""
+        own. `c10d` is the node that hosts that rendezvous, if it is to replace the static one."""
         folder, script = self._write(main, around, params)
         shared, job = launch.rank_variables(1)[0], TorchrunJob(self._zygote, folder, nodes)
         self._jobs.append(job)
@@ -276,6 +276,10 @@ class Launcher:
         for node, size in enumerate(nodes):
             options = [f"--nproc-per-node={size}", f"--nnodes={len(nodes)}", f"--node-rank={node}"]
             options += ["--master-addr=127.0.0.1", f"--master-port={shared['MASTER_PORT']}"]
+            if c10d is not None:  # It numbers the nodes in the order of their process ids.
+                options[2:] = ["--rdzv-backend=c10d", f"--rdzv-conf=is_host={int(node == c10d)}"]
+                options += [f"--rdzv-endpoint=127.0.0.1:{shared['MASTER_PORT']}"]
+                options += ["--local-addr=127.0.0.1"]
             own = {key: value.format(rank="%p") for key, value in (env or {}).items()}
             request = {
                 "script": str(TESTS / "support" / "agent.py"),

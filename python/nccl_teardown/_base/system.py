@@ -24,6 +24,7 @@ class System:
     is_frozen = staticmethod(identity.is_frozen)
     origin = staticmethod(identity.origin)
     launcher = staticmethod(launchers.innermost)
+    agent_hosts_rendezvous = staticmethod(launchers.agent_hosts_rendezvous)
     exit_1_on_sigterm = staticmethod(_core.exit_1_on_sigterm)
     pid = staticmethod(os.getpid)
     parent_pid = staticmethod(os.getppid)

@@ -20,7 +20,8 @@ from .membership import EXPECTED, Membership
 _COUNTER = "failure/heard"
 _HEARD, _SAVING, _BEAT = 1, 1 << 20, 1 << 40
 _LEFT = "failure/left"
-_READY = "failure/ready"  # How many of torchrun's other nodes have a rank that is about to exit.
+_READY = "failure/ready"  # How many of torchrun's nodes have a rank that is about to exit.
+_HOSTS = "failure/hosts"  # How many of those ranks are on the node that hosts the rendezvous.
 _GONE = "failure/gone"
 
 
@@ -55,19 +56,22 @@ class Farewell:
         node, nodes = os.environ.get("GROUP_RANK", ""), os.environ.get("GROUP_WORLD_SIZE", "")
         if self._member.client.is_launchers and nodes.isdecimal() and int(nodes) > 1:
             deadline = self._clock.after(timing.HOOKS_START + timing.NODE_LEAD)
-            order = functools.partial(self._let_first_node_go_last, node, int(nodes))
+            order = functools.partial(self._let_host_go_last, node, int(nodes))
             hurry.wait(deadline, BackgroundCall(self._clock, "farewell", order).ended)
 
-    def _let_first_node_go_last(self, node: str, nodes: int) -> None:
-        """With the c10d rendezvous, an agent that loses the store before any of its own ranks has
-        exited crashes, and prints no summary."""
+    def _let_host_go_last(self, node: str, nodes: int) -> None:
+        """With the c10d rendezvous, an agent that loses its store before any of its own ranks has
+        exited crashes, and prints no summary. The first node is the host unless another says so."""
         member = self._member
-        if node != "0":
-            if member.count(f"{_READY}/{node}", 1) == 1:
-                member.count(_READY, 1)
+        if is_host := member.system.agent_hosts_rendezvous():
+            member.count(_HOSTS, 1)
+        if member.count(f"{_READY}/{node}", 1) == 1:
+            member.count(_READY, 1)
+        if not is_host and node != "0":
             return
         deadline = self._clock.after(timing.HOOKS_START)
-        if deadline.poll(lambda: member.count(_READY) >= nodes - 1, timing.FAREWELL_LOOK):
+        are_ready = deadline.poll(lambda: member.count(_READY) >= nodes, timing.FAREWELL_LOOK)
+        if are_ready and (is_host or not member.count(_HOSTS)):
             self._clock.after(timing.NODE_LEAD).wait()
 
     def _run(self) -> None:
