@@ -80,7 +80,8 @@ def main(
         elif not fault.startswith("store"):
             name = {"kill": "SIGKILL", "freeze": "SIGSTOP", "raise": "SIGUSR1"}.get(fault, fault)
             os.kill(os.getpid(), getattr(signal, name))
-        time.sleep(0.05)
+        # The vote follows a drain at once, and the main thread may need a while to see a signal.
+        time.sleep(0.5 if now in ("drain", "peers") and fault != "late" else 0.05)
 
     def entering(self, name, original=GroupTeardown._phase):
         if name == "agree":  # A rank whose work is done meets its peers by voting.

@@ -51,7 +51,8 @@ BLAMELESS = ("healthy", "slow", "preempted", "store-lost")
 
 def pytest_generate_tests(metafunc):
     first, count = map(metafunc.config.getoption, ("first_seed", "incidents"))
-    metafunc.parametrize("seed", range(first, first + count))
+    if "seed" in metafunc.fixturenames:
+        metafunc.parametrize("seed", range(first, first + count))
 
 
 def plan_for(seed):
@@ -117,9 +118,9 @@ def main(incident, world, culprit, backend, steps, per_host):
             if me in (sender, (sender + 1) % world):
                 dist.send(x, (me + 1) % world) if me == sender else dist.recv(x, sender)
                 wait()
-    if incident == "kernel":  # A communicator that torch does not know stands for any other kernel.
+    if incident == "kernel":  # A communicator that nobody owns stands for any other kernel.
         raw = rank.raw()
-        rank.kept = raw.connect("other")
+        other = raw.connect("other", blocking=True)
     rank.meet()
     open("ready", "w").close()
     if incident.startswith("hangs") or incident in (
@@ -165,7 +166,12 @@ def main(incident, world, culprit, backend, steps, per_host):
     elif incident == "store-lost":
         time.sleep(1)
     elif incident == "graph":
-        graph = rank.kept = torch.cuda.CUDAGraph()
+        import inspect
+
+        class Unseen(torch.cuda.CUDAGraph):  # A graph whose capture was seen would just be reset.
+            capture_begin = inspect.unwrap(torch.cuda.CUDAGraph.capture_begin)
+
+        graph = rank.kept = Unseen()
         with torch.cuda.graph(graph):
             dist.all_reduce(x, group=groups[1])
         is_culprit or graph.reset()
@@ -173,7 +179,8 @@ def main(incident, world, culprit, backend, steps, per_host):
         rank.meet()
     elif incident == "kernel":
         if is_culprit:
-            raw.all_reduce(rank.kept)
+            raw.all_reduce(other)
+        other._native.disown()
     elif incident == "failed-save":
         is_culprit and nt.before_teardown(flush)
     else:
@@ -217,3 +224,10 @@ def test_explain_names_the_culprit(ranks, seed):
     kinds, words = INCIDENTS[incident]
     assert found.kind in kinds.split(), f"wrong kind: {incident}: {found!r}"
     assert any(word in found.summary for word in words.split("|")), f"{incident}: {found!r}"
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("incident", ["kernel", "graph"])
+def test_what_holds_a_device_is_named(ranks, incident):
+    test_explain_names_the_culprit(ranks, list(INCIDENTS).index(incident))
