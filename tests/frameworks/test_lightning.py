@@ -212,5 +212,8 @@ def test_ranks_that_lightning_starts_itself(launcher_with, ending):
     runner = ["--preempt-timeout=4"] if ending == "SIGTERM" else None
     job = launcher(main, size=1, runner=runner, set_up=SET_UP, ending=ending).wait(100)
     assert job.until(lambda: not job.leftovers(), 40), job
-    assert job.codes == [{"success": 0, "exception": 1, "SIGTERM": 143}[ending]], job
+    # Every 5 s Lightning looks for a child that has failed, and then kills the parent too.
+    was_reaped = ending == "exception" and "terminated with code 1. Forcefully" in job[0].err
+    code = -signal.SIGKILL if was_reaped else {"success": 0, "exception": 1, "SIGTERM": 143}[ending]
+    assert job.codes == [code], job
     assert ("RuntimeError: bad batch" in job[0].err) == (ending == "exception"), job
