@@ -77,8 +77,3 @@ DEVICE_ENTRY(cuMemGetInfo_v2(size_t* free, size_t* total), return cudaMemGetInfo
 DEVICE_ENTRY(cuLaunchKernelEx(const LaunchConfig* config, void* kernel, void** parameters,
                               void** extra),
              launchKernel(kernel, extra ? extra + 1 : parameters, config->stream))
-
-// torch compiles some kernels while it runs. Like the others, they do nothing.
-DEVICE_ENTRY(cuModuleLoadData(intptr_t* module), *module = 1)
-DEVICE_ENTRY(cuModuleGetFunction(intptr_t* function), *function = 1)
-DEVICE_ENTRY(cuLaunchKernel(), )

@@ -5,16 +5,20 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <thread>
 
 #include "device_comm.h"
 #include "faults.h"
 #include "machine.h"
+#include "pace.h"
 #include "redirect.h"
 #include "torch_kernels.h"
 #include "unmodelled.h"
 
 namespace simulator {
 namespace {
+
+constexpr unsigned kLongestPause = 5000;  // Microseconds between two looks at the abort flag.
 
 // The sends and receives of one kernel with one peer. Each of them puts one message on the link to
 // the peer and takes one from it, so a send waits for its receive, as a large one does on a GPU.
@@ -85,7 +89,9 @@ class Kernel {
  public:
   Kernel(DeviceComm& comm, int device) : comm_(comm), device_(device) {}
 
-  void run(const std::vector<Operation>& operations) {
+  // The time comes first, so that the operations end that long after their last rank has come.
+  void run(const std::vector<Operation>& operations, Seconds time) {
+    if (time.count() > 0 && !take(time)) return;
     std::map<int, Exchange> exchanges;
     for (const Operation& operation : operations) {
       if (!operation.isCollective()) {
@@ -110,7 +116,17 @@ class Kernel {
     for (unsigned pause = 50; !comm_.aborted() && !stickyError(device_);) {
       if (condition()) return true;
       usleep(pause);
-      pause = std::min(pause + pause / 8, 5000u);
+      pause = std::min(pause + pause / 8, kLongestPause);
+    }
+    return false;
+  }
+
+  bool take(Seconds time) {
+    using Clock = std::chrono::steady_clock;
+    for (auto end = Clock::now() + time; !comm_.aborted() && !stickyError(device_);) {
+      Seconds left = end - Clock::now();
+      if (left.count() <= 0) return true;
+      std::this_thread::sleep_for(std::min(left, Seconds(kLongestPause / 1e6)));
     }
     return false;
   }
@@ -156,16 +172,15 @@ class Kernel {
 }  // namespace
 
 void launchKernel(const void* kernel, void** parameters, void* handle) {
-  if (!isInsideNccl(kernel)) {
-    if (Work work = torchKernel(kernel, parameters)) streamOf(handle)->pushOrRun(std::move(work));
-    return;
-  }
-  auto comm = DeviceComm::at(*static_cast<void**>(parameters[0]));
-  if (!comm) return;  // The arithmetic of a communicator of one rank.
   Stream* stream = streamOf(handle);
-  stream->push([comm, device = stream->device, operations = comm->takeQueued()] {
-    Kernel(*comm, device).run(operations);
-  });
+  if (!isInsideNccl(kernel)) return launchTimed(stream, torchKernel(kernel, parameters));
+  auto comm = DeviceComm::at(*static_cast<void**>(parameters[0]));
+  if (!comm) return launchTimed(stream);  // The arithmetic of a communicator of one rank.
+  Pace now = pace();
+  auto run = [comm, device = stream->device, operations = comm->takeQueued(), now] {
+    Kernel(*comm, device).run(operations, now.collective);
+  };
+  stream->launch(std::move(run), now.queue);
 }
 
 }  // namespace simulator

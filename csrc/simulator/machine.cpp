@@ -47,6 +47,24 @@ void waitForDevice() {
 void Stream::push(Work work) {
   std::lock_guard lock(mutex_);
   if (capture) return capture->work.push_back(std::move(work));
+  enqueue(std::move(work));
+}
+
+void Stream::launch(Work work, size_t limit) {
+  std::unique_lock lock(mutex_);
+  if (capture) return capture->work.push_back(std::move(work));
+  changed_.wait(lock, [&] { return !limit || launches_.size() < limit || stickyError(device); });
+  enqueue(std::move(work));
+  launches_.push_back(queued_);
+}
+
+bool Stream::occupy(std::chrono::duration<double> time) {
+  if (time.count() <= 0) return true;
+  std::unique_lock lock(mutex_);
+  return !changed_.wait_for(lock, time, [&] { return stickyError(device) != 0; });
+}
+
+void Stream::enqueue(Work work) {
   queue_.push_back(std::move(work));
   ++queued_;
   if (running_) return;
@@ -86,6 +104,7 @@ void Stream::drain() {
     work = nullptr;  // A replay lets go of its graph before it counts as done.
     lock.lock();
     ++done_;
+    if (!launches_.empty() && launches_.front() == done_) launches_.pop_front();
     changed_.notify_all();
   }
   running_ = false;

@@ -4,6 +4,7 @@
 // leaves out the trailing parameters that it ignores, which the C calling convention allows.
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <cstdlib>
@@ -60,6 +61,10 @@ class Stream {
  public:
   explicit Stream(int device) : device(device) {}
   void push(Work work);
+  // As `push`, but first blocks while `limit` launches are unfinished, unless that is 0.
+  void launch(Work work, size_t limit);
+  // For work on this stream: takes `time`. False if a sticky error came first.
+  bool occupy(std::chrono::duration<double> time);
   // Runs `work` on the calling thread if the stream is idle.
   void pushOrRun(Work work);
   // A position after all the work queued so far.
@@ -73,11 +78,13 @@ class Stream {
   Graph* capture = nullptr;
 
  private:
+  void enqueue(Work work);
   void drain();
 
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Work> queue_;
+  std::deque<uint64_t> launches_;  // The positions of the unfinished ones.
   uint64_t queued_ = 0, done_ = 0;
   bool running_ = false;
 };

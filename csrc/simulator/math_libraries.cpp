@@ -4,6 +4,7 @@
 
 #include "faults.h"
 #include "machine.h"
+#include "pace.h"
 #include "redirect.h"
 #include "unmodelled.h"
 
@@ -27,9 +28,29 @@ int makeHandle(intptr_t* handle) {
   return 0;
 }
 
+// All handles are alike, so the stream that a thread last gave to any of them stands for its own.
+thread_local void* handlesStream = nullptr;
+
+int setStream(void*, void* stream) {
+  handlesStream = stream;
+  return 0;
+}
+
+int launchOn(void* stream, int failure) {
+  if (stickyError(currentDevice())) return failure;
+  launchTimed(streamOf(stream));
+  return 0;
+}
+
 // cuBLAS and cuBLASLt succeed and compute nothing.
 
-int compute() { return stickyError(currentDevice()) ? kCublasExecutionFailed : 0; }
+using P = void*;
+
+int compute() { return launchOn(handlesStream, kCublasExecutionFailed); }
+
+int multiply(P, P, P, P, P, P, P, P, P, P, P, P, P, P, size_t, void* stream) {
+  return launchOn(stream, kCublasExecutionFailed);
+}
 
 int defaultMode(void*, int* mode) { return *mode = 0; }
 
@@ -46,6 +67,8 @@ void* cublasFunction(std::string_view name) {
     return nullptr;  // These need no device.
   }
   if (contains(name, "Create")) return address(makeHandle);
+  if (name == "cublasSetStream_v2") return address(setStream);
+  if (name == "cublasLtMatmul") return address(multiply);
   if (name == "cublasLtMatmulAlgoGetHeuristic") return address(findAlgorithm);
   if (name == "cublasGetMathMode" || name == "cublasGetPointerMode_v2") return address(defaultMode);
   if (contains(name, "Get")) return refusal(name.data(), kCublasExecutionFailed);
@@ -64,7 +87,6 @@ int graphAttribute(void*, int attribute, int type, int64_t wanted, int64_t* coun
 }
 
 void* cudnnFunction(std::string_view name) {
-  using P = void*;
   if (!startsWith(name, "cudnn") || contains(name, "Version") || contains(name, "Property") ||
       contains(name, "ErrorString")) {
     return nullptr;
@@ -82,6 +104,7 @@ void* cudnnFunction(std::string_view name) {
   if (name == "cudnnGetBatchNormalizationBackwardExWorkspaceSize") {
     return address(+[](P, P, P, P, P, P, P, P, P, P, size_t* bytes) { return int(*bytes = 0); });
   }
+  if (name == "cudnnSetStream") return address(setStream);
   if (name == "cudnnGetStream") {
     return address(+[](P, P* stream) { return *stream = nullptr, 0; });
   }
@@ -89,7 +112,7 @@ void* cudnnFunction(std::string_view name) {
     return refusal(name.data(), kCudnnNotSupported);
   }
   if (contains(name, "Execute") || contains(name, "Forward") || contains(name, "Backward")) {
-    return address(+[] { return stickyError(currentDevice()) ? kCudnnExecutionFailed : 0; });
+    return address(+[] { return launchOn(handlesStream, kCudnnExecutionFailed); });
   }
   return contains(name, "Create") ? address(makeHandle) : address(doNothing);
 }

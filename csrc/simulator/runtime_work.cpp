@@ -3,6 +3,7 @@
 
 #include "entry.h"
 #include "kernel.h"
+#include "pace.h"
 
 using namespace simulator;
 
@@ -121,9 +122,10 @@ Error synchronize(Event event) {
 }
 
 void replay(Graph* graph, Stream* stream) {
-  stream->push([copy = *graph] {
+  auto run = [copy = *graph] {
     for (const Work& work : copy.work) work();
-  });
+  };
+  stream->launch(std::move(run), pace().queue);
 }
 
 // The start of cudaFuncAttributes, which three sizes open.
@@ -183,6 +185,8 @@ DEVICE_ENTRY(cudaStreamEndCapture(void* stream, Graph** graph),
              return endCapture(streamOf(stream)->capture, graph))
 DEVICE_ENTRY(cudaStreamIsCapturing(void* stream, int* status),
              describeCapture(stream, status, nullptr, nullptr, nullptr))
+DEVICE_ENTRY(cuStreamIsCapturing(void* stream, int* status),
+             return cudaStreamIsCapturing(stream, status))
 DEVICE_ENTRY(cudaStreamGetCaptureInfo(void* stream, int* status, uintptr_t* id, Graph** graph,
                                       void*, void*, size_t* edges),
              describeCapture(stream, status, id, graph, edges))

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from nccl_teardown._cli.simulate import pace
 from support import docs, endings
 
 pytestmark = pytest.mark.heavy
@@ -48,17 +49,22 @@ for step in range(endings.steps()):
         seq_length=4, micro_batch_size=2)
     assert all(weight.grad is not None for weight in model.parameters())
     optimizer.step()
+    print("the device is behind:", not torch.cuda.current_stream().query())
     torch.cuda.synchronize()
 parallel_state.destroy_model_parallel()
 """
 
 
-@pytest.mark.parametrize("ending", endings.ALL)
-def test_megatron_with_pipeline_and_tensor_parallelism(tmp_path, ending):
+@pytest.mark.parametrize(
+    ("ending", "gpu_bound"),
+    [*((ending, False) for ending in endings.ALL), ("success", True), ("exception", True)],
+)
+def test_megatron_with_pipeline_and_tensor_parallelism(tmp_path, ending, gpu_bound):
     (tmp_path / "train.py").write_text(TRAIN.format(recipe=docs.example("megatron-core")))
     command = [*endings.torchrun(4), "-m", "nccl_teardown", "run", "train.py"]
-    no_compiler = {"TORCH_COMPILE_DISABLE": "1"}
-    ended = endings.run(command, tmp_path, ending, env=no_compiler, simulated=True)
+    env = {"TORCH_COMPILE_DISABLE": "1"} | (pace(0.02, 0.02, 64) if gpu_bound else {})
+    ended = endings.run(command, tmp_path, ending, env=env, simulated=True)
     ended.check().check_root_cause()
+    assert not gpu_bound or "the device is behind: True" in ended.output
     reports = [json.loads(file.read_text()) for file in tmp_path.glob("reports/rank-*")]
     assert [report["clean"] for report in reports] == [ending == "success"] * 4

@@ -12,6 +12,12 @@ index = int(os.environ.get("RANK", 0))
 size = int(os.environ.get("WORLD_SIZE", 1))
 # The CUDA functions of the simulated device, and its switches for faults.
 device = ctypes.CDLL(None)
+# For a rank that uses torch.compile: no pool of compilers, and no files outside its folder.
+COMPILER = {
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor-{rank}",
+    "TRITON_CACHE_DIR": "triton-{rank}",
+}
 _meetings = 0
 
 
@@ -55,6 +61,23 @@ def live_blocks():
 def contexts():
     bits = device.simulatedContexts()
     return [device for device in range(8) if bits >> device & 1]
+
+
+def pace(kernel_time=0, collective_time=0, launch_queue=0):
+    """Sets the simulated device's switches, for what this rank launches from now on."""
+    times = map(ctypes.c_double, (kernel_time, collective_time))
+    assert device.simulatedPace(*times, launch_queue) == 0
+
+
+def busy(seconds):
+    """Launches a kernel that takes this long, on the current stream."""
+    import torch
+
+    if hasattr(device, "simulatedKernel"):
+        stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+        assert device.simulatedKernel(stream, ctypes.c_double(seconds)) == 0
+    else:
+        torch.cuda._sleep(int(seconds * 1.7e9))  # In cycles, at about a data-center GPU's clock.
 
 
 def outcomes(report):

@@ -41,6 +41,9 @@ def test_doctor_names_the_library_and_the_settings():
         (["sh", "-c", "exit 5"], 5, "simulated device"),
         ([], 2, "name a command"),
         (["no-such-program"], 127, "no-such-program"),
+        (["--kernel-time", "soon", "true"], 2, "--kernel-time"),
+        (["--collective-time", "25h", "true"], 2, "a day at most"),
+        (["--launch-queue", "0", "true"], 2, "--launch-queue: must be a whole number"),
         (["--nccl", "/absent/libnccl.so.2", "true"], 2, "/absent"),
     ],
 )

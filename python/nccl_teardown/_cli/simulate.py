@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import math
 import os
 import sys
 from pathlib import Path
 
 from .. import _core
 from .._base import library as libraries
+from .._base.arguments import typed_seconds
 
 _DEVICE = Path(_core.__file__).parent / "_simulated_device"
 _TOPOLOGY = Path(__file__).with_name("simulated_topology.xml")
@@ -29,6 +31,21 @@ _SETTINGS = {
 }
 # The simulated device reads this, and gives each rank its NCCL_HOSTID.
 RANKS_PER_HOST = "SIMULATED_RANKS_PER_HOST"
+_LONGEST_WORK = 86400
+
+
+def pace(
+    kernel_time: float | None = None,
+    collective_time: float | None = None,
+    launch_queue: int | None = None,
+) -> dict[str, str]:
+    """The variables that make the simulated device take time. Times are in seconds."""
+    values = {
+        "SIMULATED_KERNEL_MICROSECONDS": kernel_time and math.ceil(kernel_time * 1e6),
+        "SIMULATED_COLLECTIVE_MICROSECONDS": collective_time and math.ceil(collective_time * 1e6),
+        "SIMULATED_LAUNCH_QUEUE": launch_queue,
+    }
+    return {name: str(int(value)) for name, value in values.items() if value is not None}
 
 
 def environment(nccl: str | None = None) -> dict[str, str]:
@@ -54,6 +71,15 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _time(text: str) -> float:
+    try:
+        if (seconds := typed_seconds("it", text)) <= _LONGEST_WORK:
+            return seconds
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    raise argparse.ArgumentTypeError(f"it must be a day at most, not {text!r}")
+
+
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="nccl-teardown simulate",
@@ -67,6 +93,24 @@ def main(arguments: list[str]) -> int:
         type=_positive,
         help="put every N ranks on a host of their own, joined by sockets (default: one host)",
     )
+    parser.add_argument(
+        "--kernel-time",
+        metavar="TIME",
+        type=_time,
+        help="how long each kernel takes, in seconds or such as 2ms (default: no time)",
+    )
+    parser.add_argument(
+        "--collective-time",
+        metavar="TIME",
+        type=_time,
+        help="how long each NCCL operation takes once its ranks have come (default: no time)",
+    )
+    parser.add_argument(
+        "--launch-queue",
+        metavar="N",
+        type=_positive,
+        help="block a launch while its stream has N unfinished ones (default: no limit)",
+    )
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND...")
     options = parser.parse_args(arguments)
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
@@ -74,6 +118,7 @@ def main(arguments: list[str]) -> int:
         parser.error("name a command")
     try:
         variables = environment(options.nccl)
+        variables |= pace(options.kernel_time, options.collective_time, options.launch_queue)
         if options.ranks_per_host is not None:
             variables.pop("NCCL_HOSTID", None)
             variables[RANKS_PER_HOST] = str(options.ranks_per_host)
