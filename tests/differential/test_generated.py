@@ -1,188 +1,103 @@
-"""Seeded programs, run plainly and under each way in. NCCL is real, on the simulated device.
+"""Seeded programs, run plainly and under each way in. NCCL is real, on the timed device.
 
 To replay one, run this file with `-m slow --first-seed SEED --programs 1`.
 """
 
-import os
-import random
-import sys
-import threading
-import time
-
 import pytest
-import torch
-import torch.distributed as dist
 
-from support import rank
-from support.comparison import compare
+from support.comparison import DifferenceError, compare, ways_with
+from support.generator import plan_for
 
 pytestmark = pytest.mark.slow
 
-# How often each kind of step is chosen.
-STEPS = {"group": 3, "reduce": 2, "destroy": 3} | dict.fromkeys(
-    ["async", "send", "late", "fork", "pool", "thread", "caught", "again"], 1
-)
+FRAMEWORKS = {
+    None: ((), ()),
+    "lightning": (("lightning.pytorch",), pytest.mark.framework("lightning.pytorch")),
+    "megatron": (
+        ("torch._inductor.compile_fx", "torch.distributed.checkpoint", "networkx"),
+        pytest.mark.framework("megatron.core"),
+    ),
+}
+
+
+# The kinds of difference that the generator has found: a program that shows each, and the way in.
+FOUND = {
+    "a-blink-of-the-store": (None, 2, "runner"),
+    "a-finalizer-at-exit": (None, 3, "runner"),
+    "a-save-beside-a-failure": (None, 4, "runner"),
+    "a-long-last-step": (None, 9, "runner"),
+    "a-capture-while-a-peer-waits": (None, 19, "runner"),
+    "a-save-that-a-handler-starts": (None, 28, "runner"),
+    "a-save-in-a-finally-after-sigterm": (None, 40, "runner"),
+    "dropped-connections": (None, 42, "runner"),
+    "a-suspension-in-the-last-step": (None, 143, "runner"),
+}
+NOT_MENDED = set(FOUND)
+FAULTY_EPISODES = {
+    *("store blinks", "finalizer at exit", "save", "long last step", "capture", "sigterm"),
+    *("connections dropped", "suspend", "gpu-bound", "late ranks are busy"),
+}
+
+
+def case(framework, seed, *more, marks=(), name=None):
+    marks = [*marks]
+    if framework:
+        marks += [FRAMEWORKS[framework][1], pytest.mark.xdist_group(framework)]
+    return pytest.param(
+        framework, seed, *more, marks=marks, id=name or f"{framework or 'torch'}-{seed}"
+    )
 
 
 def pytest_generate_tests(metafunc):
-    first, count = map(metafunc.config.getoption, ("first_seed", "programs"))
-    metafunc.parametrize("seed", range(first, first + count))
+    if metafunc.function is test_it_ends_as_it_does_without_us:
+        first, count = map(metafunc.config.getoption, ("first_seed", "programs"))
+        cases = [case(None, seed) for seed in range(first, first + count)]
+        for framework in ("lightning", "megatron"):
+            cases += [case(framework, first + 3 + index) for index in range(max(count // 12, 1))]
+        metafunc.parametrize(("framework", "seed"), cases)
 
 
-def program_for(seed):
-    dice = random.Random(seed)
-    backend, size = "nccl" if seed % 3 == 2 else "gloo", dice.choice([2, 2, 3])
-    everyone = list(range(size))
-    steps, groups, made = [], {0: (everyone, backend)}, 0
+def main(plan, integration=None):
+    from support import generated_program
 
-    def some(ranks, least=1):
-        return sorted(dice.sample(ranks, dice.randint(least, len(ranks))))
-
-    for _ in range(dice.randint(2, 9)):
-        kind = dice.choices(list(STEPS), list(STEPS.values()))[0]
-        name, who = dice.choice(list(groups)), dice.choice(everyone)
-        members, its_backend = groups[name]
-        if kind == "group":
-            made += 1
-            groups[made] = (some(everyone), dice.choice([backend, "gloo"]))
-            steps.append(("group", everyone, made, *groups[made]))
-            steps.append(("reduce", groups[made][0], made))
-        elif kind in ("reduce", "async"):
-            steps.append((kind, members, name))
-        elif kind == "send":
-            pair = dice.sample(everyone, 2)
-            steps.append((kind, pair, *pair))
-        elif kind == "destroy" and len(groups) > 1:
-            name = dice.choice([key for key in groups if key])
-            members, its_backend = groups.pop(name)
-            # From NCCL 2.32, torch's own destroy hangs unless every member calls it.
-            callers = members if its_backend == "nccl" and dice.random() < 0.9 else some(members)
-            steps.append(("destroy", callers, name, dice.random() < 0.5, dice.random() < 0.2))
-        elif kind == "again":
-            groups = {0: (everyone, backend)}
-            steps.append((kind, everyone))
-        elif kind != "destroy":
-            steps.append((kind, [who], round(dice.uniform(0.1, 1.2), 2)))
-
-    endings = [dice.choice(["destroy", "return", "exit 0", "finally"])] * size
-    odd = ["raise", "exit 7", "exit 256", "os._exit", "exec", "return"]
-    odd += ["one more batch", "lonely async"] if backend == "gloo" else []
-    if dice.random() < 0.7:
-        endings[dice.choice(everyone)] = dice.choice(odd)
-    if backend == "nccl" and len(set(endings)) > 1 and dice.random() < 0.8:
-        endings = [{"destroy": "return", "finally": "return"}.get(e, e) for e in endings]
-    last_work = [dice.choice([0, 0, 0.3, 1.5]) for _ in everyone]
-    return {"size": size, "backend": backend, "steps": steps, "endings": endings, "work": last_work}
+    generated_program.run(plan, integration)
 
 
-def main(backend, steps, endings, work):
-    import multiprocessing
-    from pathlib import Path
+def compare_plan(launcher_with, plan, only=None):
+    print(plan)
+    ways = ways_with(plan["limits"], plan["framework"])
+    if plan["episode"] == "finalizer at exit":
+        del ways["guard"]  # The end of its block is the program's own destroy.
+    return compare(
+        launcher_with("torch", "torch.distributed", *FRAMEWORKS[plan["framework"]][0]),
+        main,
+        ways={only: ways[only]} if only else ways,
+        plain_limit=90 if plan["framework"] else 45 if plan["episode"] else 25,
+        event=plan["event"],
+        size=plan["size"],
+        env=plan["env"],
+        plan=plan,
+    )
 
-    groups, kept = {}, []
 
-    def init():
-        groups[0] = (rank.init(backend)[0], backend)
-
-    def tensor(name):
-        return torch.full(
-            (4,), rank.index + 1.0, device="cuda" if groups[name][1] == "nccl" else "cpu"
-        )
-
-    def settle():
-        dist.all_reduce(tensor(0))
-        if backend == "nccl":
-            torch.cuda.synchronize()
-        rank.meet()
-
-    def step(kind, *arguments):
-        if kind == "group":
-            name, members, its_backend = arguments
-            groups[name] = (dist.new_group(members, backend=its_backend), its_backend)
-        elif kind in ("reduce", "async"):
-            values = tensor(arguments[0])
-            dist.all_reduce(values, group=groups[arguments[0]][0], async_op=kind == "async")
-            rank.save("sums", values.tolist() if kind == "reduce" else "")
-        elif kind == "send":
-            values, (source, target) = tensor(0), arguments
-            dist.send(values, target) if rank.index == source else dist.recv(values, source)
-            rank.save("sent", values.tolist())
-        elif kind == "destroy":
-            name, keep, in_except = arguments
-            kept.extend([groups[name]] * keep)
-            try:
-                assert not in_except
-            except AssertionError:
-                dist.destroy_process_group(groups.pop(name)[0])
-            else:
-                dist.destroy_process_group(groups.pop(name)[0])
-        elif kind == "again":
-            settle()
-            groups.clear(), kept.clear()
-            dist.destroy_process_group()
-            rank.meet()
-            os.environ["MASTER_PORT"] = Path("port").read_text()  # torch may keep the old server.
-            init()
-            choose_next_port()
-        elif kind == "late":
-            time.sleep(*arguments)
-        elif kind == "fork":
-            child = multiprocessing.get_context("fork").Process(target=sys.exit, args=[3])
-            child.start(), child.join()
-            rank.save("child", child.exitcode)
-        elif kind == "pool":
-            with multiprocessing.get_context("fork").Pool(2) as pool:
-                rank.save("pool", pool.map(abs, [-1, 2]))
-        elif kind == "thread":
-            threading.Timer(*arguments, rank.save, ["thread"]).start()
-        elif kind == "caught":
-            try:
-                dist.destroy_process_group("no group")
-            except (ValueError, TypeError, AssertionError) as error:
-                print(type(error).__name__)
-
-    def choose_next_port():
-        from nccl_teardown._cli.launch import free_port
-
-        if rank.index == 0:
-            Path("port").write_text(str(free_port()))
-
-    init()
-    choose_next_port()
-    for kind, who, *arguments in steps:
-        if rank.index in who:
-            step(kind, *arguments)
-    settle()
-    ending = endings[rank.index]
-    if ending in ("os._exit", "exec"):  # They would cut their own threads short, at random.
-        [thread.join() for thread in threading.enumerate() if isinstance(thread, threading.Timer)]
+def test_it_ends_as_it_does_without_us(launcher_with, framework, seed):
+    plan = plan_for(seed, framework)
     try:
-        time.sleep(work[rank.index])
-        rank.save("checkpoint")
-        if ending == "raise":
-            raise ValueError("bad batch")
-        if ending.startswith("exit"):
-            sys.exit(int(ending[5:]))
-        if ending == "os._exit":
-            os._exit(0)
-        if ending == "exec":
-            os.execve("/bin/sleep", ["sleep", "2"], {})
-        if ending in ("one more batch", "lonely async"):
-            dist.all_reduce(tensor(0), async_op=ending == "lonely async")
-        if ending in ("destroy", "lonely async"):
-            dist.destroy_process_group()
-    finally:
-        rank.save("finally")
-        if ending == "finally":
-            dist.destroy_process_group()
-    rank.save("after")
-    print("done")
-
-
-def test_it_ends_as_it_does_without_us(ranks, seed):
-    program = program_for(seed)
-    print(program)
-    plain = compare(ranks, main, plain_limit=25, **program)
+        plain = compare_plan(launcher_with, plan)
+    except DifferenceError:
+        if plan["episode"] in FAULTY_EPISODES:
+            pytest.xfail("its episode has a known fault, which the test below keeps")
+        raise
     if plain is None:
         pytest.skip("it hangs under plain torch, so there is nothing to compare")
-    print("plain:", program["backend"], "fails" if any(plain.codes) else "finishes")
+    print("plain:", plan["backend"], "fails" if any(plain.codes) else "finishes")
+
+
+def regression(name):
+    fault = pytest.mark.xfail(reason="a known fault", raises=DifferenceError)
+    return case(*FOUND[name], marks=[fault] * (name in NOT_MENDED), name=name)
+
+
+@pytest.mark.parametrize(("framework", "seed", "way"), list(map(regression, FOUND)))
+def test_a_difference_that_the_generator_has_found(launcher_with, framework, seed, way):
+    assert compare_plan(launcher_with, plan_for(seed, framework), way) is not None

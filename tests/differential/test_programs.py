@@ -345,12 +345,14 @@ def a_thread_that_outlives_the_function_of_a_forked_rank():
 @pytest.mark.slow
 @pytest.mark.parametrize(("main", "codes", "ways"), PROGRAMS)
 def test_it_ends_as_it_does_without_us(ranks, main, codes, ways):
-    plain = compare(ranks, main, size=len(codes), ways=ways)
+    plain = compare(ranks, main, size=len(codes), ways={way: WAYS[way] for way in ways})
     assert plain is not None and plain.codes == codes, plain
 
 
-FINISHES = Ending([0, 0], {"a": "1"}, ["", ""], [None, None])
-FAILS = Ending([1, 7], {"a": "1"}, ["", ""], ["RuntimeError: Connection closed by peer", "Mine"])
+FINISHES = Ending([0, 0], {"a": "1"}, ["", ""], [None, None], {"m": 2})
+FAILS = Ending(
+    [1, 7], {"a": "1"}, ["", ""], ["RuntimeError: Connection closed by peer", "Mine"], {"m": 2}
+)
 
 
 @pytest.mark.parametrize(
@@ -364,6 +366,10 @@ FAILS = Ending([1, 7], {"a": "1"}, ["", ""], ["RuntimeError: Connection closed b
         (FAILS, {"codes": [0, 7]}),
         (FAILS, {"errors": [None, "Another"]}),
         (FAILS, {"files": {"a": ""}}),
+        (FINISHES, {"checkpoints": {}}),
+        (FINISHES, {"disowns_work": True}),
+        (FAILS, {"checkpoints": {}}),
+        (FAILS, {"checkpoints": {"m": 1}}),
     ],
 )
 def test_the_comparison_sees_each_kind_of_difference(plain, change):

@@ -5,6 +5,7 @@ goes into the report as a measurement.
 """
 
 import os
+import signal
 import time
 
 import pytest
@@ -15,8 +16,10 @@ import nccl_teardown as nt
 from nccl_teardown import _core
 from nccl_teardown._bench import stall
 from nccl_teardown._cli import launch
+from nccl_teardown._cli.simulate import pace
 from support import rank
-from support.launcher import QUIET_WATCHDOG
+from support.comparison import WAYS, compare
+from support.launcher import QUIET_WATCHDOG, RECORDER
 
 pytestmark = pytest.mark.gpu
 both_modes = pytest.mark.parametrize("blocking", [False, True], ids=["nonblocking", "blocking"])
@@ -29,8 +32,8 @@ def gpu_ranks(launcher_with, record_property):
     launcher, jobs = launcher_with("torch", "torch.distributed", simulated=False), []
     hosts = {"NCCL_HOSTID": "host-{rank}"} if launch.gpu_count() < 2 else {}
 
-    def start(main, watchdog=QUIET_WATCHDOG, **options):
-        variables = hosts | watchdog | {"NCCL_DEBUG": "WARN"}
+    def start(main, watchdog=QUIET_WATCHDOG, env=None, **options):
+        variables = hosts | watchdog | {"NCCL_DEBUG": "WARN"} | (env or {})
         jobs.append(launcher(main, env=variables, **options))
         return jobs[-1]
 
@@ -95,6 +98,88 @@ def test_a_failed_rank_ends_its_blocked_peer(gpu_ranks):
     job = gpu_ranks(main, runner=[]).wait()
     assert job.codes == [1, 1] and "rank 1 failed: FileNotFoundError" in job[0].err, job
     assert "went_on" not in job[0].notes
+
+
+@pytest.fixture
+def compiler(tmp_path_factory):
+    """All ranks share one cache, so that a kernel is compiled once."""
+    cache = tmp_path_factory.mktemp("compiled")
+    return rank.COMPILER | {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": str(cache)}
+
+
+def test_a_healthy_gpu_bound_job_ends_as_it_does_plainly(gpu_ranks, compiler):
+    def main():
+        rank.init("nccl")
+        compiled, tensor = torch.compile(lambda x: x.sin() + 1), rank.tensor()
+        compiled(tensor)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            tensor.add_(1)
+            time.sleep(2)
+        rank.meet()
+        rank.busy(6)
+        longest = 0
+        for _ in range(3000):  # More than a driver's launch queue holds.
+            began = time.monotonic()
+            compiled(tensor)
+            longest = max(longest, time.monotonic() - began)
+        rank.note(**{"longest launch, seconds": longest})
+        graph.replay()
+        dist.all_reduce(total := torch.ones(1, device="cuda"))
+        rank.save("result", (total.item(), "a launch blocked" if longest > 1 else "none blocked"))
+        rank.busy(2)
+        dist.all_reduce(total)
+        dist.destroy_process_group()
+
+    torchruns_default = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    env = compiler | torchruns_default | pace(launch_queue=1024) | {"NCCL_DEBUG": ""}
+    plain = compare(gpu_ranks, main, ways={"runner": WAYS["runner"]}, env=env)
+    assert plain is not None and plain.codes == [0, 0], plain
+    assert set(plain.files.values()) == {"(2.0, 'a launch blocked')\n"}
+
+
+def test_a_victim_that_is_blocked_in_a_compiled_kernels_launch_is_ended(gpu_ranks, compiler):
+    def main():
+        rank.init("nccl")
+        compiled, tensor = torch.compile(lambda x: x.sin() + 1), rank.tensor()
+        compiled(tensor)
+        rank.meet()
+        if rank.index == 1:
+            time.sleep(3)
+            os.stat("absent")
+        dist.all_reduce(tensor)
+        for _ in range(100_000):
+            compiled(tensor)
+        rank.note(went_on=True)
+
+    env = compiler | pace(launch_queue=1024) | {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    job = gpu_ranks(main, runner=["--preempt-timeout=3"], env=env).wait(80, ranks=[1])
+    os.kill(job[0].pid, signal.SIGTERM) if job[0].code is None else None  # As a launcher would.
+    assert job.wait(10).codes in ([1, 1], [143, 1]) and "went_on" not in job[0].notes, job
+
+
+def test_abort_after_wakes_a_blocked_thread_through_revoke(gpu_ranks):
+    def main():
+        from nccl_teardown._base import library
+
+        assert library.load().can_revoke, "this NCCL is too old for it"
+        _, link = rank.init("nccl", 1, eager=True)
+        if rank.index == 0:
+            began = time.monotonic()
+            try:
+                with nt.abort_after(2, link):
+                    dist.all_reduce(rank.tensor(), group=link)
+                    torch.cuda.synchronize()
+            except nt.AbortedError as error:
+                rank.note(released=error.report.released, phases=error.report.phases)
+            rank.note(seconds=time.monotonic() - began)
+        rank.meet()
+        nt.destroy_process_group(link, mode="abort")
+        dist.all_reduce(total := torch.ones(1, device="cuda"))
+        assert total.item() == 2
+
+    notes = gpu_ranks(main, runner=[], env=RECORDER).succeed()[0].notes
+    assert notes["released"] and notes["phases"]["revoke"] > 0, notes
 
 
 def test_a_collective_that_times_out_ends_the_job_after_its_save(gpu_ranks):
@@ -207,9 +292,11 @@ def test_a_stalled_stream_cannot_hold_the_call_and_the_teardown_ends_after_it(gp
         me = rank.raw()
         comm = me.connect("a")
         release = stall.stall(me.streams[comm], me.folder)
+        # Asked first, since a free that waits in the driver can block every other call into it.
+        assert not me.is_idle(comm)
         result = comm.destroy(timeout=3)
         rank.note(result=str(result))
-        assert result.seconds < 5 and not me.is_idle(comm)
+        assert result.seconds < 5
         # A free may or may not wait for work that is not NCCL's. The result must say which.
         assert result.released == (comm.status().phase == "closed")
         release()
