@@ -51,6 +51,7 @@ def plan_for(seed):
         "per_host": dice.choice([1, 2, 8]),
         "rank_0_hosts_store": dice.random() < 0.4,
         "faults": [fault() for _ in range(dice.choice([0, 1, 1, 1, 2, 2, 3]))],
+        "last_step": dice.choice([0, 0, dice.random() * SAVE, dice.random() * GRACE / 2]),
     }
 
 
@@ -107,6 +108,9 @@ def program(plan, rank):
         rank.before_teardown("save", SAVE, timeout=1, always=True, is_save=True)
         rank.before_teardown("publish", timeout=1)
         rank.sleep(1)
+        if plan["last_step"]:
+            rank.torch.device.kernel(plan["last_step"])
+            pair.all_reduce()
         for fault in plan["faults"]:
             if fault["rank"] == rank.index:
                 strike(rank, fault["kind"], fault["when"], fault["length"])
@@ -171,9 +175,9 @@ def check_rank(plan, rank):
     assert rank.code != 0 or "raise" not in faults, "a failure exited 0"
 
 
-def run(seed):
+def run(seed, **changes):
     """Returns the plan, and how rank 0's world ended."""
-    plan, cluster = plan_for(seed), Cluster(seed)
+    plan, cluster = plan_for(seed) | changes, Cluster(seed)
     placement = {name: plan[name] for name in ("per_host", "rank_0_hosts_store")}
     ranks = cluster.start(lambda rank: program(plan, rank), plan["size"], **placement)
     try:
@@ -213,7 +217,9 @@ def test_members_agree_nothing_is_freed_twice_and_every_wait_ends(pytestconfig, 
 
 
 def test_a_subgroups_member_that_loses_the_store_after_its_vote_says_so():
-    plan, _ = run(8911)  # A third rank fails, and the store dies while the pair has its verdict.
+    plan, _ = run(
+        8911, last_step=0
+    )  # A third rank fails, and the store dies while the pair has its verdict.
     assert plan["pairs_first"] and {f["kind"] for f in plan["faults"]} == {"SIGINT", "store-dies"}
 
 
@@ -258,4 +264,4 @@ def test_a_planted_bug_is_caught(monkeypatch, owner, name, bug, finding):
             plan = plan_for(seed)
             can_show = name != "decide" or "paused" in [fault["kind"] for fault in plan["faults"]]
             if plan["size"] < 7 and can_show:
-                run(seed)
+                run(seed, last_step=0)

@@ -27,7 +27,8 @@ class Rank:
         self.cluster, self.index, self.size, self.host = cluster, index, size, host
         self.pid, self.clock = len(cluster.processes), ProcessClock(cluster.scheduler)
         self.link = Link(cluster.server, self.clock)
-        self.torch, self.system = FakeTorch(self.clock, self.link), FakeSystem(self)
+        self.torch = FakeTorch(self.clock, self.link, cluster.meetings)
+        self.system = FakeSystem(self)
         self.process = Process(Context(self.clock, self.system, self.torch))
         self.torch.world_changed = self.process.world_changed
         self.sleep = self.clock.sleep
@@ -129,7 +130,7 @@ class Rank:
 
 class Cluster:
     def __init__(self, seed=0):
-        self.scheduler = Scheduler(seed)
+        self.scheduler, self.meetings = Scheduler(seed), {}
         self.server, self.processes, self.at = Server(self.scheduler), [], self.scheduler.at
 
     def start(self, program, size=2, *, per_host=8, rank_0_hosts_store=False):

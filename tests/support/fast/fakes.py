@@ -1,11 +1,15 @@
 """A torch whose groups only count their frees, and a system whose exits are only recorded."""
 
+import traceback
+
 from nccl_teardown._base import timing
 from nccl_teardown._base.clock import Latch
 from nccl_teardown._base.interpreter import Place
 from nccl_teardown._diagnosis.evidence import GroupState, Operation
 from nccl_teardown._torch.seam import Torch
 from nccl_teardown._torch.target import Kind, Target
+
+from .device import Device
 
 
 def nothing(*_):
@@ -20,6 +24,7 @@ class Group:
     def __init__(self, torch, name, rank, members):
         self._torch, self.name, self._rank, self.members = torch, name, rank, members
         self.frees, self.work, self.started = [], None, 0
+        self.aborted, self.pending = Latch(), []  # The numbers of its unfinished collectives.
 
     def rank(self):
         return self._rank
@@ -29,8 +34,16 @@ class Group:
 
     def stall(self):
         """Enqueues a collective that only an abort ends."""
-        self.work = Latch()
+        self.work = self.aborted
         self.started += 1
+
+    def all_reduce(self, seconds=0.0):
+        self.started += 1
+        self.pending.append(self.started)
+        self._torch.device.collective(self, self.started, seconds)
+
+    def unfinished(self):
+        return self.pending + [self.started] * bool(self.work and not self.work.is_set)
 
     def _free(self):
         self._torch.synchronize()
@@ -42,8 +55,7 @@ class Group:
 
     def abort(self):
         self.frees.append("abort")
-        if self.work:
-            self.work.set(None)
+        self.aborted.set(None)
         self._free()
 
 
@@ -57,8 +69,9 @@ class FakeTorch(Torch):
     has_captured_graphs = staticmethod(lambda seconds: False)
     calls_in_progress = list
 
-    def __init__(self, clock, link):
+    def __init__(self, clock, link, meetings):
         super().__init__()
+        self.device = Device(clock, meetings)
         self.clock, self._link, self.world_changed = clock, link, nothing
         self.made, self._live = [], []
         self.watchdogs.is_lethal = nothing
@@ -104,6 +117,7 @@ class FakeTorch(Torch):
         return 0
 
     def synchronize(self):
+        self.device.synchronize()
         for group in self.made:
             if group.work:
                 self.clock.never().wait(group.work)
@@ -119,20 +133,19 @@ class FakeTorch(Torch):
 
     def group_states(self, targets, idle, gloo_before):
         def state(target, group):
-            stuck = group.work and not group.work.is_set
-            pending = (Operation(group.started, "all_reduce"),) if stuck else ()
+            pending = tuple(Operation(number, "all_reduce") for number in group.unfinished()[:8])
             return GroupState(target.key, target.name, target.members, group.started, pending)
 
         return [state(target, target.group) for target in targets], True
 
     def pending_work(self):
-        return {g.name: "all_reduce" for g in self._live if g.work and not g.work.is_set}
+        return {g.name: "all_reduce" for g in self._live if g.unfinished()}
 
 
 class FakeSystem:
     native_threads_run_python = nothing
     other_threads_are_working = is_multiprocessing_child = has_stuck_communicators = nothing
-    can_handle_signals = prepare_for_exit_timer = uncaught = parent_pid = handled_by = nothing
+    can_handle_signals = prepare_for_exit_timer = uncaught = parent_pid = nothing
     launcher = nothing
 
     def __init__(self, rank):
@@ -142,7 +155,15 @@ class FakeSystem:
         self.marks, self._timer_is_due = set(), float("inf")
 
     def place_of(self, thread):
+        """The main thread's innermost frame that is not part of waiting."""
+        top = self._clock.main and self._clock.main.gr_frame
+        for frame, _ in traceback.walk_stack(top) if top else ():
+            if not Place(frame).module.endswith(("scheduler", "clock")):
+                return Place(frame, frame.f_lasti)
         return Place()
+
+    def handled_by(self, thread):
+        return self._clock.handled
 
     def this_process(self):
         return str(self._rank.pid)

@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import random
+import sys
 
 import greenlet
 
@@ -75,6 +76,7 @@ class ProcessClock(Clock):
     def __init__(self, scheduler):
         self.scheduler, self.alive, self.frozen_until = scheduler, True, 0.0
         self.main, self.threads, self.can_start_threads = None, [], True
+        self.handled = None  # The exception that the main thread had in hand when it last waited.
         self._handlers, self._wake_main, self._countdown = [], None, None
 
     def now(self):
@@ -121,7 +123,7 @@ class ProcessClock(Clock):
 
         hand_over_waker(wake)
         if task is self.main:
-            self._wake_main = wake
+            self._wake_main, self.handled = wake, sys.exc_info()[1]
         if seconds < 1e6:
             self.soon(wake, seconds)
         self.scheduler.pause()
@@ -151,7 +153,7 @@ class ProcessClock(Clock):
                 self._handlers.pop(0)()
 
     def ignore_signals(self):
-        self._handlers, self._countdown, self.main = [], None, None
+        self._handlers, self._countdown, self.main, self.handled = [], None, None, None
 
     def is_on_main(self):
         return greenlet.getcurrent() is self.main
