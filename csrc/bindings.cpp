@@ -5,10 +5,13 @@
 #include <cstdint>
 
 #include "communicator.h"
+#include "environment.h"
 #include "exit_timer.h"
 #include "own_sockets.h"
 #include "proxy_waker.h"
 #include "python_thread.h"
+#include "running_time.h"
+#include "thread_sample.h"
 #include "torch_backend.h"
 #include "watchdog.h"
 #include "work_mark.h"
@@ -139,8 +142,8 @@ void bindTorch(py::module_& module) {
       .def("was_aborted", [](const TorchBackend& backend) {
         return withoutGil([&] { return backend.wasAborted(); });
       });
-  module.def("flight_records", [](const std::string& library, bool onlyActive) {
-    return withoutGil([&] { return flightRecords(library, onlyActive); });
+  module.def("flight_records", [](const std::string& library, bool entries, bool onlyActive) {
+    return withoutGil([&] { return flightRecords(library, entries, onlyActive); });
   });
   module.def("watch_backend", [](uintptr_t id, const TorchBackend& backend,
                                  const std::string& thread, double patience, double silence) {
@@ -149,6 +152,8 @@ void bindTorch(py::module_& module) {
   module.def("unwatch_backend",
              [](uintptr_t id) { withoutGil([&] { return unwatchBackend(id), true; }); });
   module.def("heartbeats_can_be_read", &heartbeatsCanBeRead);
+  module.def("watchdog_is_silent",
+             [](uintptr_t id) { return withoutGil([&] { return watchdogIsSilent(id); }); });
   module.def("feed_watchdog", &feedWatchdog);
 }
 
@@ -160,6 +165,11 @@ PYBIND11_MODULE(_core, module) {
   bindWorkMark(module);
   bindTorch(module);
   module.def("simulated", &simulated);
+  module.def("running_time", [] { return keepTime(), secondsBetween({}, Clock::now()); });
+  module.def("native_stack",
+             [](int thread) { return withoutGil([&] { return nativeStack(thread); }); });
+  module.def("main_thread_steps", &mainThreadSteps);
+  module.def("replace_variables", &replaceVariables);
   module.def("is_sticky_error", &isStickyError);
   module.def("listening_ports", [] { return withoutGil(listeningPorts); });
   module.def("spawn", [](const std::string& name, const py::object& callable) {
@@ -171,6 +181,9 @@ PYBIND11_MODULE(_core, module) {
   module.def("postpone_exit_timer", &postponeExitTimer);
   module.def("fail_exit", &failExit);
   module.def("exit_1_on_sigterm", &exit1OnSigterm);
+  module.def("end_process",
+             [](int code) { withoutGil([&] { return endProcess(code, nullptr), true; }); });
+  module.def("obey_only", &obeyOnly);
   module.def("watch_signal", &watchSignal);
   module.def("signal_age", &signalAge);
   module.def("acknowledge_signal", &acknowledgeSignal);

@@ -2,11 +2,29 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 
 namespace teardown {
 
-using Clock = std::chrono::steady_clock;
+// The time for which this process has been running. It stands still while the process is stopped,
+// provided that somebody calls keepTime(). A signal handler may read it.
+struct Clock {
+  using duration = std::chrono::steady_clock::duration;
+  using rep = duration::rep;
+  using period = duration::period;
+  using time_point = std::chrono::time_point<Clock>;
+  static constexpr bool is_steady = true;
+
+  static time_point now() {
+    duration limit = ceiling, lost = stopped;  // In the opposite order to the writer's.
+    return time_point(std::min(std::chrono::steady_clock::now().time_since_epoch() - lost, limit));
+  }
+
+  // Only a running process raises the ceiling, so a stop never shows, even before the next tick.
+  static inline std::atomic<duration> ceiling{duration::max()}, stopped{duration::zero()};
+};
+
 using Deadline = Clock::time_point;
 
 inline Deadline deadlineAfter(double seconds) {

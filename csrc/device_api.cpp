@@ -86,8 +86,10 @@ class Hip final : public DeviceApi {
 
 bool isStickyError(int code) {
   // ECC, NVLink and contained errors; then an illegal address, a launch that timed out, a destroyed
-  // context and an assertion; then the other faults of a kernel; then "unknown".
-  for (int sticky : {214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 999}) {
+  // context and an assertion; then the other faults of a kernel; then a device that must be reset,
+  // or that MPS has ended; then "unknown".
+  for (int sticky :
+       {214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911, 999}) {
     if (code == sticky) return true;
   }
   return false;

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "deadline.h"
+#include "running_time.h"
 #include "signal_mask.h"
 
 namespace teardown {
@@ -38,6 +39,18 @@ struct Signal {
 };
 Signal signals[NSIG];
 
+[[noreturn]] void exitWith(int code) {
+  if (code < 0) {
+    sigset_t fatal;
+    sigemptyset(&fatal);
+    sigaddset(&fatal, -code);
+    std::signal(-code, SIG_DFL);
+    pthread_sigmask(SIG_UNBLOCK, &fatal, nullptr);
+    raise(-code);  // This returns in a container's first process.
+  }
+  _exit(code < 0 ? 128 - code : code);
+}
+
 }  // namespace
 
 // Flushing takes locks and can block on a full pipe, so it gets a thread and a limit.
@@ -46,20 +59,21 @@ void endProcess(int code, const char* why) {
   try {
     std::thread([=] {
       const char* rank = getenv("RANK");
+      int shown = code < 0 ? 128 - code : code;
       if (why && rank) {
         dprintf(STDERR_FILENO, "nccl-teardown [rank %d]: %s; exiting with code %d\n", atoi(rank),
-                why, code);
+                why, shown);
       } else if (why) {
-        dprintf(STDERR_FILENO, "nccl-teardown: %s; exiting with code %d\n", why, code);
+        dprintf(STDERR_FILENO, "nccl-teardown: %s; exiting with code %d\n", why, shown);
       }
       fflush(nullptr);
-      _exit(code);
+      exitWith(code);
     }).detach();
     std::this_thread::sleep_for(kFlushLimit);
   } catch (const std::system_error&) {
     // No thread to spare: leave without the flush.
   }
-  _exit(code);
+  exitWith(code);
 }
 
 namespace {
@@ -77,6 +91,7 @@ const char* nameOf(int number) {
 void watch() {
   pthread_setname_np(pthread_self(), "nccl-exit-timer");
   for (;; std::this_thread::sleep_for(kTick)) {
+    if (deadline.load() != kNever) keepTime();
     if (Clock::now() >= deadline.load()) {
       endProcess(exitStatus >= 0 ? exitStatus : timerCode, "the process is stuck on its way out");
     }
@@ -84,7 +99,7 @@ void watch() {
       if (!signals[number].acknowledged && signalAge(number) >= signals[number].limit) {
         char why[64];  // endProcess does not return, so this outlives its thread's use of it.
         snprintf(why, sizeof why, "Python did not get to handle %s in time", nameOf(number));
-        endProcess(128 + number, why);
+        endProcess(-number, why);
       }
     }
   }
@@ -162,6 +177,17 @@ void watchSignal(int number, double seconds, bool killsChildren) {
   start();
   signals[number].handler = handler;
   action.sa_handler = noteSignal;
+  sigaction(number, &action, nullptr);
+}
+
+void obeyOnly(int owner, int number) {
+  static std::atomic<pid_t> obeyed;
+  obeyed = owner;
+  struct sigaction action{};
+  action.sa_flags = SA_SIGINFO | SA_RESTART;
+  action.sa_sigaction = [](int, siginfo_t* info, void*) {
+    if (info->si_pid == obeyed) _exit(0);
+  };
   sigaction(number, &action, nullptr);
 }
 

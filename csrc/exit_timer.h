@@ -4,6 +4,8 @@
 
 namespace teardown {
 
+// A negative code stands for death by that signal, as in Python's subprocess.
+
 // Ends the process with `code` in `seconds`, unless it has ended by then. The earliest deadline and
 // the latest code hold. Once exit() has been entered, the status given to it replaces `code`.
 void armExitTimer(double seconds, int code);
@@ -28,5 +30,8 @@ void watchSignal(int number, double seconds, bool killsChildren);
 double signalAge(int number);
 void acknowledgeSignal(int number);
 void forgetSignal(int number);
+
+// For a helper process: it exits with 0 if `owner` sends this signal, and ignores any other sender.
+void obeyOnly(int owner, int number);
 
 }  // namespace teardown

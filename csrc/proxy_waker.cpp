@@ -15,6 +15,7 @@
 #include <cstdio>
 
 #include "proc_entries.h"
+#include "thread_sample.h"
 
 namespace teardown {
 namespace {
@@ -54,13 +55,6 @@ void timeOutEarly(int, siginfo_t* info, void* context) {
       static_cast<int>(registers[REG_RDX]) == kProxyPollMilliseconds) {
     registers[REG_RAX] = 0;
   }
-}
-
-// Whether the signal is ours or nobody's.
-bool signalIsFree() {
-  struct sigaction action{};
-  sigaction(SIGURG, nullptr, &action);
-  return action.sa_sigaction == timeOutEarly || action.sa_handler == SIG_DFL;
 }
 
 // The executable segment that holds `function`.
@@ -105,18 +99,14 @@ std::string whyProxiesCannotWake(const NcclApi& api) {
   if (api.rccl || api.version < kFirstVersion || api.version > kLastVersion) {
     return "it needs NCCL 2.20 to 2.32";
   }
-  if (!signalIsFree()) return "the program handles SIGURG itself";
+  if (!urgentSignalIsFree()) return "the program handles SIGURG itself";
   char byte = 0;
   if (!File("/proc/self/syscall").read(&byte, 1)) return "/proc/self/syscall cannot be read";
   return {};
 }
 
 int wakeProxies(const NcclApi& api) {
-  if (!signalIsFree()) return 0;
-  struct sigaction action{};
-  action.sa_sigaction = timeOutEarly;
-  action.sa_flags = SA_SIGINFO | SA_RESTART;
-  sigaction(SIGURG, &action, nullptr);
+  if (!claimUrgentSignal(timeOutEarly)) return 0;
 
   Range code = codeAround(reinterpret_cast<uintptr_t>(api.commAbort));
   File memory("/proc/self/mem");

@@ -65,12 +65,13 @@ void* TorchBackend::communicator() const {
   }
 }
 
-std::optional<std::string> flightRecords(const std::string& library, bool onlyActive) {
+std::optional<std::string> flightRecords(const std::string& library, bool entries,
+                                         bool onlyActive) {
   // The name says that the string is the C++11 kind, which is the one that this module uses.
   auto dump =
       find<std::string (*)(bool, bool)>(library, "_ZN4c10d20dump_nccl_trace_jsonB5cxx11Ebb");
   if (!dump || !_GLIBCXX_USE_CXX11_ABI) return std::nullopt;
-  return dump(true, onlyActive);
+  return dump(entries, onlyActive);
 }
 
 }  // namespace teardown

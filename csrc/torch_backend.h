@@ -35,6 +35,6 @@ class TorchBackend {
 bool heartbeatsCanBeRead(const std::string& library);
 
 // The classic backend's flight recorder, as JSON. It queries CUDA events, so it can block for ever.
-std::optional<std::string> flightRecords(const std::string& library, bool onlyActive);
+std::optional<std::string> flightRecords(const std::string& library, bool entries, bool onlyActive);
 
 }  // namespace teardown

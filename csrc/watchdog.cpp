@@ -24,16 +24,17 @@ struct Watched {
   uint64_t lastBeat = 0;
   int silentTicks = 0;
 
-  // Call once for each tick. After an error that thread sleeps, and the error is acted on instead.
-  bool hasFallenSilent() {
+  void tick() {
     auto beat = backend.heartbeat();
-    if (!beat || silence <= 0 || *beat != lastBeat || isBroken()) silentTicks = 0;
+    silentTicks = beat && silence > 0 && *beat == lastBeat ? silentTicks + 1 : 0;
     lastBeat = beat.value_or(0);
-    return silentTicks++ * kTick.count() > std::max(silence, kTick.count());
   }
 
+  bool isSilent() const { return silentTicks * kTick.count() > std::max(silence, kTick.count()); }
+
   bool isBroken() const {
-    return backend.hasError() || (!thread.empty() && access(thread.c_str(), F_OK) != 0);
+    return backend.hasError() || isSilent() ||
+           (!thread.empty() && access(thread.c_str(), F_OK) != 0);
   }
 };
 
@@ -54,11 +55,9 @@ void watch(State* own) {
   pthread_setname_np(pthread_self(), "nccl-watchdog");
   for (;; std::this_thread::sleep_for(kTick)) {
     std::lock_guard lock(own->mutex);
+    for (auto& [id, watched] : own->watched) watched.tick();
     own->broken = std::any_of(own->watched.begin(), own->watched.end(),
                               [](const auto& entry) { return entry.second.isBroken(); });
-    for (auto& [id, watched] : own->watched) {
-      if (watched.hasFallenSilent()) endProcess(1, "torch's NCCL watchdog is stuck in a CUDA call");
-    }
     if (!own->broken) own->unfedTicks = 0;
     if (own->watched.empty()) {
       own->running = false;
@@ -88,6 +87,12 @@ void watchBackend(uintptr_t id, const TorchBackend& backend, const std::string& 
 void unwatchBackend(uintptr_t id) {
   std::lock_guard lock(state->mutex);
   state->watched.erase(id);
+}
+
+bool watchdogIsSilent(uintptr_t id) {
+  std::lock_guard lock(state->mutex);
+  auto found = state->watched.find(id);
+  return found != state->watched.end() && found->second.isSilent();
 }
 
 bool feedWatchdog() {

@@ -10,12 +10,13 @@
 namespace teardown {
 
 // `thread` is the path in /proc of torch's watchdog thread, whose end counts as an error, or empty.
-// If an error lasts `patience` seconds with no call to feedWatchdog(), the process exits 1. So it
-// does if torch's watchdog makes no look for `silence` seconds, unless that is 0.
+// So does a watchdog that makes no look for `silence` seconds, unless that is 0. If an error lasts
+// `patience` seconds with no call to feedWatchdog(), the process exits 1.
 void watchBackend(uintptr_t id, const TorchBackend& backend, const std::string& thread,
                   double patience, double silence);
 // Once this has returned, the backend is not touched again.
 void unwatchBackend(uintptr_t id);
+bool watchdogIsSilent(uintptr_t id);
 // Says that Python is running. Returns whether any backend had an error at the last look.
 bool feedWatchdog();
 

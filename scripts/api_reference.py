@@ -12,7 +12,7 @@ from typing import Any
 
 import nccl_teardown as nt
 from nccl_teardown._job.guard import Guard
-from nccl_teardown._job.hooks import Hook
+from nccl_teardown._job.save import Hook
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 _HEAD = """# API reference

@@ -21,6 +21,8 @@ def pytest_addoption(parser):
     parser.addoption(
         "--torch-tests", type=int, default=8, help="how many of torch's own to compare"
     )
+    parser.addoption("--preemptions", type=int, default=3, help="moments to preempt a fine-tune")
+    parser.addoption("--also-plain", action="store_true", help="preempt it without the runner too")
     parser.addoption("--first-seed", type=int, default=0, help="where the campaigns start")
     parser.addoption(
         "--require-frameworks",

@@ -55,6 +55,8 @@ HOST_ENTRY(cuCtxGetCurrent(intptr_t* context), *context = currentDevice() + 1)
 HOST_ENTRY(cuCtxSetCurrent(intptr_t context), if (context) return selectDevice(int(context) - 1))
 HOST_ENTRY(cuCtxGetDevice(int* device), *device = currentDevice())
 
+HOST_ENTRY(cuThreadExchangeStreamCaptureMode(), )
+
 // NCCL 2.32.7 asks which fabrics a device is in, and goes on without any if it is refused.
 HOST_ENTRY(cuDeviceGetCliqueCount(), return kNotSupported)
 

@@ -9,8 +9,7 @@ from ._errors import NcclError, NcclResult, PeerFailedError, TeardownError
 from ._job.attachment import install, uninstall
 from ._job.ending import destroy_process_group
 from ._job.guard import guard
-from ._job.saves import before_teardown, track
-from ._job.saving import saving
+from ._job.saving import before_teardown, saving, track
 from ._recovery.abort_after import abort_after
 from ._report import AbortedError, Diagnosis, HookResult, Outcome, Reason, Report, Result
 

@@ -60,8 +60,8 @@ def main(
 ):
     import concurrent.futures
 
-    from nccl_teardown._world.teardown import GroupTeardown
-    from nccl_teardown._world.world import World
+    from nccl_teardown._job import ending
+    from nccl_teardown._teardown.teardown import GroupTeardown
 
     address = ("127.0.0.1", int(os.environ["MASTER_PORT"]))
     if rank.index == world:  # Stands for torchrun's agent.
@@ -89,7 +89,7 @@ def main(
         strike(name)
         return original(self, name)
 
-    def timed(*arguments, original=World.tear_down):
+    def timed(*arguments, original=ending.tear_down):
         began = time.monotonic()
         try:
             return original(*arguments)
@@ -114,7 +114,7 @@ def main(
         raise RuntimeError("injected")
 
     calls, saving = [], concurrent.futures.Future()
-    GroupTeardown._phase, World.tear_down = entering, timed
+    GroupTeardown._phase, ending.tear_down = entering, timed
     signal.signal(signal.SIGUSR1, fail)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     rank.size = world
@@ -164,12 +164,15 @@ def check_report(process, report, plan, is_split):
     for result in (result for result in report.results if result.reason == "deadline"):
         if "would go on with garbage" in result.detail:
             assert plan["hook_reduces"] and any(hook.status == "overran" for hook in report.hooks)
-        elif "dumping trace on collective failure" in process.err and "abort()" in result.detail:
-            assert "flight recorder" in result.detail  # torch's abort joins the thread that dumps.
-        else:  # Otherwise only a rank that is lost after its vote to destroy can hold a free.
+        # torch's abort joins the thread that saves its flight recorder. Otherwise only a rank that
+        # is lost after its vote to destroy can hold a free.
+        elif not (
+            "dumping trace on collective failure" in process.err and "abort()" in result.detail
+        ):
             assert plan["phase"] in PHASES[4:] and (missed or plan["fault"] in lost_ranks(plan))
-    if any(result.reason != "process_exit" for result in report.results):
-        own_wait = min(report.phases.get("peers", 0), PEER_TIMEOUT)
+    # A signal stops the main thread inside that call.
+    if process.code >= 0 and any(result.reason != "process_exit" for result in report.results):
+        own_wait = min(sum(report.phases.get(wait, 0) for wait in ("peers", "drain")), PEER_TIMEOUT)
         assert process.notes["longest_call"] < own_wait + TIMEOUT + SLACK
 
 
@@ -190,9 +193,7 @@ def check_exit_code(process, data, plan):
     if fault == "late" and plan["stuck"] is None:
         assert process.code == 0
         assert data["clean"] or not early
-    elif early and (
-        fault in ("raise", "SIGTERM", "SIGINT") or (plan["agents"] and "store" in fault)
-    ):
+    elif early and fault in ("raise", "SIGTERM", "SIGINT"):
         assert process.code != 0, "the job's failure exited 0"
     elif early and fault == "kill":  # Like os._exit(0), so it fails no rank that has finished.
         assert not data["clean"]
@@ -213,7 +214,7 @@ def check_root_cause(job, plan):
         text = job.wait(60, ranks=[node]).root_cause(node)[2]
         # The first node's agent takes the store along, and no rank is left there to say why.
         is_untold = (fault, victim, plan["agents"][0]) == ("kill", 0, 1)
-        assert f"rank {victim} failed" in text or (is_untold and "the store is gone" in text)
+        assert f"rank {victim} failed" in text or (is_untold and "the store is dead" in text)
 
 
 @pytest.mark.timeout(600)
@@ -237,8 +238,8 @@ def test_the_promise_holds(ranks, seed):
     for process in processes():
         if (fault, process.index) == ("kill", victim):
             continue
-        by_signal = {"SIGINT": (130, -signal.SIGINT), "SIGTERM": (143,)}.get(fault, ())
-        by_agent = (143, -signal.SIGTERM) if plan["agents"] else ()
+        by_signal = {"SIGINT": (130, -signal.SIGINT), "SIGTERM": (-signal.SIGTERM,)}.get(fault, ())
+        by_agent = (-signal.SIGTERM,) if plan["agents"] else ()
         assert process.code in (0, 1, *by_signal, *by_agent), "it crashed"
         limit = PEER_TIMEOUT + TIMEOUT + HOOK_TIMEOUT * plan["hook_reduces"] + 20
         assert process.ended_at - process.notes["ending"] < limit

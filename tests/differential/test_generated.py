@@ -32,11 +32,7 @@ FOUND = {
     "dropped-connections": (None, 42, "runner"),
     "a-suspension-in-the-last-step": (None, 143, "runner"),
 }
-NOT_MENDED = set(FOUND)
-FAULTY_EPISODES = {
-    *("store blinks", "finalizer at exit", "save", "long last step", "capture", "sigterm"),
-    *("connections dropped", "suspend", "gpu-bound", "late ranks are busy"),
-}
+NOT_MENDED = {"dropped-connections"}
 
 
 def case(framework, seed, *more, marks=(), name=None):
@@ -85,7 +81,7 @@ def test_it_ends_as_it_does_without_us(launcher_with, framework, seed):
     try:
         plain = compare_plan(launcher_with, plan)
     except DifferenceError:
-        if plan["episode"] in FAULTY_EPISODES:
+        if plan["episode"] == "connections dropped":
             pytest.xfail("its episode has a known fault, which the test below keeps")
         raise
     if plain is None:

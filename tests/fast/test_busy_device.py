@@ -5,10 +5,6 @@ import pytest
 from support.fast.cluster import later
 
 
-def known_fault(reason):
-    return pytest.mark.xfail(reason=reason, raises=AssertionError)
-
-
 def ends_well(cluster, main, size=3):
     ranks = cluster.finish(lambda rank: rank.runner(lambda: main(rank, rank.init())), size)
     assert [(rank.code, rank.error) for rank in ranks] == [(0, None)] * size
@@ -28,13 +24,11 @@ def test_the_end_waits_for_the_last_step(cluster):
     assert all(10 < rank.ended_at < 13 for rank in ranks)
 
 
-@known_fault("healthy work is aborted after grace")
 @pytest.mark.parametrize(("steps", "seconds"), [(100, 1), (1, 100)])
 def test_a_last_step_that_outlasts_the_teardowns_timeout(cluster, steps, seconds):
     ends_well(cluster, lambda rank, world: enqueue(rank, world, steps, seconds))
 
 
-@known_fault("deadlines run while the process is stopped")
 def test_a_job_that_is_suspended_in_its_last_step(cluster):
     def main(rank, world):
         enqueue(rank, world, 10, 1)
@@ -43,7 +37,6 @@ def test_a_job_that_is_suspended_in_its_last_step(cluster):
     ends_well(cluster, main)
 
 
-@known_fault("a look at a rank that handles an exception asks the device")
 def test_a_capture_inside_an_except(cluster):
     def main(rank, world):
         try:
@@ -54,7 +47,6 @@ def test_a_capture_inside_an_except(cluster):
     ends_well(cluster, main)
 
 
-@known_fault("late ranks whose devices are busy are taken for blocked")
 def test_late_ranks_whose_devices_are_busy(cluster):
     def main(rank, world):
         if rank.index > 0:

@@ -8,7 +8,7 @@ import pytest
 
 from nccl_teardown import TeardownError
 from nccl_teardown._base import timing
-from nccl_teardown._job.exit_status import Facts, exit_code
+from nccl_teardown._job.exit import Facts, exit_code_for
 from support.fast.cluster import Cluster, later
 from support.rank import outcomes
 
@@ -140,18 +140,14 @@ class TestAHookThatIsRunningWhenAPeerFails:
         rank = self.end(cluster, 20)
         assert statuses(rank.reports[0]) == {"save": "finished", "publish": "skipped"}
 
-    def test_gets_preempt_timeout_if_it_may_need_a_peer(self, cluster):
-        rank = self.end(cluster, 500)
-        assert statuses(rank.reports[0])["save"] == "overran"
-        assert 5 + timing.PREEMPT_TIMEOUT < rank.ended_at < 7 + timing.PREEMPT_TIMEOUT
-
-    def test_gets_its_own_timeout_if_it_needs_none(self, cluster):
-        assert self.end(cluster, 500, always=True).ran == ["save"]
+    @pytest.mark.parametrize("always", [False, True])
+    def test_gets_its_own_timeout_while_it_works(self, cluster, always):
+        assert self.end(cluster, 500, always=always).ran == ["save"]
 
     def test_is_given_up_in_a_collective_and_never_woken(self, cluster):
         rank = self.end(cluster, 0, stalls=True)
         assert (rank.code, rank.ran, rank.torch.made[0].frees) == (1, [], [])
-        assert rank.ended_at < 6 + timing.STUCK_DEVICE
+        assert rank.ended_at < 7 + timing.STANDSTILL
         assert "save is still running" in rank.reports[0].results[0].detail
 
 
@@ -164,22 +160,22 @@ def test_an_abort_that_the_program_asks_for_is_not_held_back_for_a_hook(cluster)
     assert cluster.finish(program, 1)[0].code == 1
 
 
-def test_sigterm_ends_the_wait_for_a_hook_in_time_for_the_abort(cluster):
-    def program(rank):
+@pytest.mark.parametrize(("is_fatal", "status"), [(True, "overran"), (False, "finished")])
+def test_only_a_signal_with_no_handler_ends_the_wait_for_a_hook(cluster, is_fatal, status):
+    def main(rank):
         rank.init()
         rank.before_teardown("upload", 500, always=True)
-        later(rank, 3, rank.sigterm, 20)
-        report = rank.destroy_process_group()
-        assert statuses(report) == {"upload": "overran"} and report.released
-        assert 18 <= report.seconds < 23
+        later(rank, 3, rank.sigterm, 20, is_fatal)
 
-    assert cluster.finish(program, 1)[0].code == 1
+    (rank,) = cluster.finish(lambda rank: rank.runner(lambda: main(rank)), 1)
+    assert statuses(rank.reports[0]) == {"upload": status}
+    assert (rank.code, 20 < rank.ended_at < 23) == ((-15, True) if is_fatal else (0, False))
 
 
 def test_saves_that_are_stuck_together_cost_one_timeout(cluster):
     def program(rank):
         for number in range(50):
-            rank.before_teardown(f"save {number}", 1e5, timeout=10, always=True, is_save=True)
+            rank.before_teardown(f"save {number}", 1e5, timeout=10, always=True, is_in_flight=True)
         report = rank.destroy_process_group()
         assert set(statuses(report).values()) == {"overran"}
         assert 10 <= report.seconds <= timing.worst_hooks([], [10] * 50) + 0.1
@@ -249,7 +245,7 @@ def test_with_no_world_and_no_guard_a_later_call_is_the_retry(cluster):
 
 
 @pytest.mark.parametrize("installed", [False, True])
-@pytest.mark.parametrize(("start", "status"), [(1, "overran"), (9, "skipped")])
+@pytest.mark.parametrize(("start", "status"), [(1, "finished"), (9, "skipped")])
 def test_hooks_hear_of_a_peer_that_aborts_over_an_exception(cluster, installed, start, status):
     def program(rank):
         if installed:
@@ -257,17 +253,18 @@ def test_hooks_hear_of_a_peer_that_aborts_over_an_exception(cluster, installed, 
         rank.init()
         rank.sleep(5 if rank.index else start)
         if rank.index == 0:
-            rank.before_teardown("gather", 500)
+            rank.before_teardown("gather", 20)
         rank.destroy_process_group(error=OSError() if rank.index else None)
 
     rank = cluster.finish(program)[0]
     assert statuses(rank.reports[0]) == {"gather": status} and rank.ended_at < 40
-    assert rank.code == 1 and outcomes(rank.reports[0]) == [("aborted", "peer_failed")]
+    assert outcomes(rank.reports[0]) == [("aborted", "peer_failed")]
+    assert rank.code == (status == "skipped")
 
 
 ALL_FACTS = [
     Facts(*values)
-    for values in itertools.product([None, 0, 7], [0, 130], [False, True], [False, True], [0, 75])
+    for values in itertools.product([None, 0, 7], [0, 130], [False, True], [0, 15], [0, 75])
 ]
 
 
@@ -275,22 +272,22 @@ ALL_FACTS = [
     ("facts", "code"),
     [
         (Facts(program=0), 0),
-        (Facts(program=0, preempted=True), 0),
+        (Facts(program=0, signal=15), -15),
         (Facts(program=0, leaked=75), 75),
         (Facts(program=0, unsaved=True, leaked=75), 1),
-        (Facts(program=0, unsaved=True, preempted=True), 143),
+        (Facts(program=None, unsaved=True, signal=1), -1),
         (Facts(program=0, ending=130, unsaved=True), 130),
         (Facts(program=None), 1),
     ],
 )
-def test_the_exit_code(facts, code):
-    assert exit_code(facts) == code
+def test_the_exit_code_for(facts, code):
+    assert exit_code_for(facts) == code
 
 
 def test_the_programs_own_failure_keeps_its_code():
-    assert {exit_code(facts) for facts in ALL_FACTS if facts.program == 7} == {7}
+    assert {exit_code_for(facts) for facts in ALL_FACTS if facts.program == 7} == {7}
 
 
 def test_only_finished_work_with_nothing_lost_exits_0():
-    zero = [facts for facts in ALL_FACTS if exit_code(facts) == 0]
-    assert zero == [Facts(program=0), Facts(program=0, preempted=True)]
+    zero = [facts for facts in ALL_FACTS if exit_code_for(facts) == 0]
+    assert zero == [Facts(program=0)]

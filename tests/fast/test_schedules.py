@@ -12,9 +12,10 @@ import pytest
 from nccl_teardown._base import timing
 from nccl_teardown._base.arguments import Budget
 from nccl_teardown._errors import PeerFailedError, TeardownError
-from nccl_teardown._world.agreement import Agreement
-from nccl_teardown._world.ballot import Ballot
-from nccl_teardown._world.teardowns import Teardowns
+from nccl_teardown._store.agreement import Agreement
+from nccl_teardown._store.ballot import Ballot
+from nccl_teardown._store.monitor import Monitor
+from nccl_teardown._teardown.claiming import Teardowns
 from support.fast.cluster import Cluster, later
 
 TIMEOUT, PEER_TIMEOUT, PREEMPT, SAVE = 4, 12, 3, 0.3
@@ -86,7 +87,7 @@ def strike(rank, kind, when, length):
         actions = {
             "dead": (rank.end, -9),
             "frozen": (rank.freeze, 1e5),
-            "paused": (rank.freeze, length),
+            "paused": (rank.freeze, length, rank.size % 3 == 1),
             "SIGTERM": (rank.sigterm, dice.choice([PREEMPT, 0])),
             "slow": (setattr, rank.link, "latency", dice.choice([0.02, 0.1])),
             "cut": (rank.link.cut,),
@@ -105,7 +106,7 @@ def program(plan, rank):
         rank.init()
         first = rank.index - rank.index % 2
         pair = rank.new_group("pair", range(first, min(first + 2, rank.size)))
-        rank.before_teardown("save", SAVE, timeout=1, always=True, is_save=True)
+        rank.before_teardown("save", SAVE, timeout=1, always=True, is_in_flight=True)
         rank.before_teardown("publish", timeout=1)
         rank.sleep(1)
         if plan["last_step"]:
@@ -258,7 +259,7 @@ def test_a_planted_bug_is_caught(monkeypatch, owner, name, bug, finding):
         monkeypatch.setattr(Agreement, "_force", wait_for_ever)
     if name == "decide":  # The verdict also comes as news, so this takes that away too.
         monkeypatch.setattr(Agreement, "_hear_verdict", lambda agreement: None)
-        monkeypatch.setattr(Agreement, "is_postponed", False)
+        monkeypatch.setattr(Monitor, "can_hear_verdict", False)
     with pytest.raises(AssertionError, match=finding):
         for seed in range(2000):
             plan = plan_for(seed)

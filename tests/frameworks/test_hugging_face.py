@@ -13,8 +13,6 @@ TRAIN = """
 import torch, transformers
 from support import endings
 
-{recipe}
-
 class Ending(transformers.TrainerCallback):
     def on_train_begin(self, *args, **others):  # On the CPU, the Trainer ignores ddp_timeout.
         torch.distributed.distributed_c10d._set_pg_timeout(endings.group_timeout())
@@ -39,13 +37,13 @@ data = [dict(input_ids=row, labels=row) for row in torch.randint(32, (64, 8))]
 args = transformers.TrainingArguments(
     "out", use_cpu=True, ddp_backend="gloo", max_steps=endings.steps(), save_strategy="no",
     report_to="none", disable_tqdm=True)
-SavingTrainer(model, args, train_dataset=data, callbacks=[Ending()]).train()
+transformers.Trainer(model, args, train_dataset=data, callbacks=[Ending()]).train()
 """
 
 
 @pytest.mark.parametrize("ending", endings.ALL)
 def test_the_trainer_under_accelerate(tmp_path, ending):
-    (tmp_path / "train.py").write_text(TRAIN.format(recipe=docs.example("Hugging Face Trainer")))
+    (tmp_path / "train.py").write_text(TRAIN)
     accelerate, launch, *recipe = docs.command("accelerate", "docs/clusters.md")
     place = ["--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import nccl_teardown as nt
 from support import docs, rank
 from support.launcher import NCCL_LOG
 
@@ -134,9 +135,9 @@ def test_a_forked_rank_that_fails_does_not_wait_for_its_peers(launcher_with):
     assert "ZeroDivisionError" in job[0].err
 
 
-@pytest.mark.parametrize("case", ["callback", "runner-too", "except-blocks"])
-def test_a_rank_that_fails_with_stuck_work_saves_no_garbage(launcher_with, case):
-    def main(set_up, case):
+@pytest.mark.parametrize("case", ["callback", "runner-too"])
+def test_a_rank_that_fails_with_stuck_work_aborts_only_after_lightnings_hooks(launcher_with, case):
+    def main(set_up):
         import lightning.pytorch as pl
 
         class Model(pl.LightningModule):
@@ -153,7 +154,8 @@ def test_a_rank_that_fails_with_stuck_work_saves_no_garbage(launcher_with, case)
 
         class Saver(pl.callbacks.Checkpoint):
             def on_exception(self, *arguments):
-                rank.note(saved=True)
+                with open("1.nccl") as log:
+                    rank.note(saw_an_abort="Abort COMPLETE" in log.read())
 
         names, model = {}, Model()
         model.layer = torch.nn.Linear(2, 1)
@@ -165,21 +167,42 @@ def test_a_rank_that_fails_with_stuck_work_saves_no_garbage(launcher_with, case)
             logger=False,
             callbacks=[*names["callbacks"], Saver()],
         )
-        try:
-            trainer.fit(model, torch.utils.data.DataLoader(torch.ones(8, 2)))
-        finally:
-            if case == "except-blocks":
-                rank.idle()
+        trainer.fit(model, torch.utils.data.DataLoader(torch.ones(8, 2)))
 
     launcher = launcher_with("torch", "lightning.pytorch", "pytorch_lightning")
-    # Rank 0 idles for preempt_timeout, twice if its `finally` blocks. It then gives a culprit that
-    # does not exit 60 s.
-    runner = ["--preempt-timeout=4"] if case == "runner-too" else None
-    set_up = SET_UP.replace("TeardownCallback()", "TeardownCallback(preempt_timeout=4)")
-    job = launcher(main, runner=runner, env=NCCL_LOG, set_up=set_up, case=case).wait(120, ranks=[0])
+    runner = ["--peer-timeout=4"] if case == "runner-too" else None
+    set_up = SET_UP.replace("TeardownCallback()", "TeardownCallback(peer_timeout=4)")
+    job = launcher(main, runner=runner, env=NCCL_LOG, set_up=set_up).wait(120)
     assert job[0].code == 1 and "rank 1 failed: RuntimeError: bad batch" in job[0].err, job
-    if case != "except-blocks":
-        assert job.wait().codes == [1, 1] and (job[1].notes, job[1].frees) == ({}, ["Abort"]), job
+    assert (job[1].code, job[1].notes, job[1].frees) == (1, {"saw_an_abort": False}, ["Abort"]), job
+
+
+def test_an_exception_that_the_program_catches_is_no_failure(launcher_with):
+    def main(set_up):
+        import contextlib
+
+        import lightning.pytorch as pl
+
+        class Model(pl.LightningModule):
+            def training_step(self, batch):
+                raise MemoryError("the batch is too large")
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters())
+
+        names, model = {}, Model()
+        model.layer = torch.nn.Linear(2, 1)
+        exec(set_up, names)
+        nt.before_teardown(lambda: rank.note(published=True))
+        trainer = pl.Trainer(
+            accelerator="cpu", devices=2, barebones=True, callbacks=names["callbacks"]
+        )
+        with contextlib.suppress(MemoryError):
+            trainer.fit(model, torch.utils.data.DataLoader(torch.ones(8, 2)))
+
+    launcher = launcher_with("torch", "lightning.pytorch", "pytorch_lightning")
+    for process in launcher(main, set_up=SET_UP).succeed(100):
+        assert process.notes == {"published": True} and "aborted" not in process.err, process
 
 
 @pytest.mark.parametrize("ending", ["success", "exception", "SIGTERM"])
@@ -209,11 +232,11 @@ def test_ranks_that_lightning_starts_itself(launcher_with, ending):
         trainer.fit(model, torch.utils.data.DataLoader(torch.ones(8, 2)))
 
     launcher = launcher_with("torch", "lightning.pytorch", "pytorch_lightning")
-    runner = ["--preempt-timeout=4"] if ending == "SIGTERM" else None
+    runner = [] if ending == "SIGTERM" else None
     job = launcher(main, size=1, runner=runner, set_up=SET_UP, ending=ending).wait(100)
     assert job.until(lambda: not job.leftovers(), 40), job
     # Every 5 s Lightning looks for a child that has failed, and then kills the parent too.
     was_reaped = ending == "exception" and "terminated with code 1. Forcefully" in job[0].err
-    code = -signal.SIGKILL if was_reaped else {"success": 0, "exception": 1, "SIGTERM": 143}[ending]
+    code = -signal.SIGKILL if was_reaped else {"success": 0, "exception": 1, "SIGTERM": 1}[ending]
     assert job.codes == [code], job
     assert ("RuntimeError: bad batch" in job[0].err) == (ending == "exception"), job

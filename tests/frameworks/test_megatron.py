@@ -80,7 +80,9 @@ def test_it_returns_with_a_stuck_tensor_parallel_collective(ranks, caller):
         torch.cuda.synchronize()  # Returns only if the collective was really aborted.
         assert nt.destroy_process_group().clean
 
-    assert "aborted" in ranks(main, caller=caller).succeed(200)[0].err
+    job = ranks(main, caller=caller).wait(200)
+    # A restart expects to lose work. Any other call that discards some fails the job.
+    assert job.codes == [int(caller == "main"), 0] and "aborted" in job[0].err, job
 
 
 @pytest.mark.skipif(not IS_RECENT, reason="megatron-core 0.16 has no teardown callbacks")

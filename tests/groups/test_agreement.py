@@ -264,8 +264,8 @@ def test_a_group_is_not_aborted_for_its_namesake(ranks):
 )
 def test_an_error_inside_the_teardown_leaves_nothing_behind_and_a_true_report(ranks, step, outcome):
     def main(step, outcome):
-        from nccl_teardown._world.obstacles import Obstacles
-        from nccl_teardown._world.teardown import GroupTeardown
+        from nccl_teardown._teardown.obstacles import Obstacles
+        from nccl_teardown._teardown.teardown import GroupTeardown
 
         rank.init("nccl")
         if rank.index == 1:
@@ -281,7 +281,8 @@ def test_an_error_inside_the_teardown_leaves_nothing_behind_and_a_true_report(ra
 def test_the_first_error_is_posted_before_the_abort_that_fails_a_peer(ranks, source):
     def main(source):
         from nccl_teardown._base import timing
-        from nccl_teardown._world import ballot, teardown
+        from nccl_teardown._store import ballot
+        from nccl_teardown._teardown import teardown
 
         rank.init("gloo")
         if rank.index == 0:

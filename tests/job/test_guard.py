@@ -218,8 +218,11 @@ def test_install_keeps_torchs_contract_and_uninstall_restores_it(ranks):
         nt.uninstall()
         nt.uninstall()
         assert dist.destroy_process_group is dist.distributed_c10d.destroy_process_group is stock
+        rank.note(went_on=True)
 
-    ranks(main).succeed()
+    job = ranks(main).wait()
+    assert job.codes == [1, 0] and all(process.notes == {"went_on": True} for process in job), job
+    assert "never finished, so this process will not exit 0" in job[0].err
 
 
 def test_a_patched_destroy_works_inside_atexit(ranks):
@@ -245,7 +248,7 @@ def test_a_patched_destroy_works_inside_atexit(ranks):
         ("a message", 1),
         ("raise", 1),
         ("SIGINT", -2),
-        ("SIGTERM", 143),
+        ("SIGTERM", -15),
     ],
 )
 def test_the_exit_code_is_true(ranks, runner, ending, code):

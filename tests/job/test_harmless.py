@@ -71,10 +71,10 @@ def test_a_store_that_dies_while_a_rank_connects_is_not_retried_for_its_whole_ti
 
 def test_an_error_in_our_bookkeeping_does_not_reach_torchs_caller(ranks):
     def main():
-        from nccl_teardown._job.process import Process
+        from nccl_teardown._job import attachment
 
         nt.install()
-        Process.world_changed = lambda self: 1 / 0
+        attachment.world_changed = lambda process: 1 / 0
         rank.init("gloo")
 
     assert "ZeroDivisionError" in ranks(main, size=1).succeed()[0].err

@@ -84,7 +84,7 @@ def test_a_chosen_signal_takes_sigterms_path(ranks, blocked):
     job.wait_for_note("blocked" if blocked else "ready")
     os.kill(job[0].pid, signal.SIGUSR1)
     job.wait(ranks=[0])
-    assert job[0].code == 128 + signal.SIGUSR1 and "saved" in job[0].notes, job
+    assert job[0].code == -signal.SIGUSR1 and "saved" in job[0].notes, job
     assert "went_on" not in job[0].notes
     assert job.until(lambda: "rank 0 failed: it got SIGUSR1" in job[1].err, 10), job
 
@@ -103,18 +103,6 @@ def test_an_inner_guards_signals_are_chained_while_it_is_open(ranks):
 
     (process,) = ranks(main, size=1, runner=[]).wait()
     assert (process.code, process.notes) == (-signal.SIGUSR2, {"handled": True}), process
-
-
-def test_without_sigterm_a_peers_failure_still_unwinds_a_working_rank(ranks):
-    def main():
-        rank.init("gloo")
-        try:
-            rank.idle() if rank.index == 0 else 1 / 0
-        finally:
-            rank.note(unwound=signal.getsignal(signal.SIGTERM) == signal.SIG_DFL)
-
-    job = ranks(main, runner=["--preempt-signals=USR1", "--preempt-timeout=2s"]).wait()
-    assert job.codes == [1, 1] and job[0].notes == {"unwound": True}, job
 
 
 @pytest.mark.parametrize("ending", ["exception", "hang"])
@@ -173,7 +161,7 @@ def test_where_the_first_exit_counts_a_hung_rank_goes_first(ranks, launcher):
 
 
 @pytest.mark.parametrize(
-    ("env", "codes"), [({}, [143, 7, -15]), ({"SLURM_STEP_NUM_TASKS": "3"}, [1, 7, 1])]
+    ("env", "codes"), [({}, [-15, 7, 1]), ({"SLURM_STEP_NUM_TASKS": "3"}, [1, 7, 1])]
 )
 def test_where_the_highest_code_counts_a_signalled_peer_does_not_hide_it(ranks, env, codes):
     def main():

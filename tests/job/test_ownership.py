@@ -94,7 +94,7 @@ def test_a_guards_preempt_timeout_counts_under_the_runner(raw_ranks):
             rank.idle()
 
     job = raw_ranks(main, size=1, runner=["--preempt-timeout=200"]).wait(30)
-    assert job.codes == [143] and "idle: overran" in job[0].err, job
+    assert job.codes == [-15] and "idle: overran" in job[0].err, job
 
 
 @pytest.mark.parametrize("runner", [None, []], ids=["guard", "runner"])
@@ -244,9 +244,9 @@ def test_threads_that_share_a_guarded_function_each_end_their_own_call(raw_ranks
 
 def test_a_child_that_is_forked_while_a_thread_holds_the_lock_can_use_the_library(raw_ranks):
     def main():
-        from nccl_teardown._job.process import current
+        from nccl_teardown._job.current import current
 
-        holder = threading.Thread(target=current()._lock.acquire)
+        holder = threading.Thread(target=current().lock.acquire)
         holder.start()
         holder.join()
         if (child := os.fork()) == 0:

@@ -170,7 +170,7 @@ def test_a_training_run_that_succeeds_makes_up_for_a_failed_attempt(raw_ranks, r
     assert job.codes == [code], job
 
 
-@pytest.mark.parametrize("failed", [False, True], ids=["success", "failure"])
+@pytest.mark.parametrize("failed", [False, True], ids=["success", "a caught exception"])
 def test_hooks_that_a_side_threads_destroy_put_off_run_at_exit(ranks, failed):
     def main(failed):
         import asyncio
@@ -191,8 +191,7 @@ def test_hooks_that_a_side_threads_destroy_put_off_run_at_exit(ranks, failed):
         asyncio.run(aside())
 
     (process,) = ranks(main, size=1, failed=failed).wait()
-    assert set(process.notes) == ({"flushed"} if failed else {"flushed", "published"})
-    assert process.code == failed and ("skipped" in process.err) == failed, process
+    assert set(process.notes) == {"flushed", "published"} and process.code == 0, process
 
 
 def test_a_torch_that_has_moved_its_savers_is_named(ranks):

@@ -1,9 +1,8 @@
 """SIGTERM, with real ranks on the simulated device."""
 
-import json
 import os
+import re
 import signal
-import sys
 import threading
 import time
 
@@ -13,6 +12,8 @@ import torch.distributed as dist
 
 import nccl_teardown as nt
 from support import rank
+from support.comparison import WAYS
+from support.launcher import RECORDER, ROOT
 
 guard_and_runner = pytest.mark.parametrize(
     "runner", [None, ["--preempt-timeout=6"]], ids=["guard", "runner"]
@@ -28,55 +29,6 @@ def terminate(job, note, index=0):
     return job[index].ended_at - sent
 
 
-@guard_and_runner
-@pytest.mark.parametrize(("handler", "code"), [(None, 143), ("returns", 143), ("exits", 9)])
-def test_it_works_while_the_main_thread_is_blocked_in_a_collective(ranks, runner, handler, code):
-    def main(handler):
-        def theirs(number, frame):
-            rank.note(handled=number)
-            if handler == "exits":
-                sys.exit(9)
-
-        with nt.guard(preempt_timeout=6):
-            if handler:
-                assert signal.signal(signal.SIGTERM, theirs) is signal.SIG_DFL
-                assert signal.getsignal(signal.SIGTERM) is theirs
-            rank.init("nccl")
-            nt.before_teardown(lambda: rank.note(flushed=True), when="always")
-            rank.block() if rank.index == 0 else rank.idle()
-
-    job = ranks(main, runner=runner, handler=handler)
-    if handler == "returns" and runner is None:  # The program has chosen to go on.
-        job.wait_for_note("blocked")
-        os.kill(job[0].pid, signal.SIGTERM)
-        assert not job.until(lambda: job[0].code is not None, 7) and job[0].notes["handled"]
-        return
-    assert terminate(job, "blocked") < 7
-    assert job[0].code == code and job[0].notes["flushed"] and "went_on" not in job[0].notes, job
-    assert job[0].notes.get("handled") == (handler and signal.SIGTERM)
-    assert job.until(lambda: "rank 0 failed: it got SIGTERM" in job[1].err, 5), job
-
-
-@pytest.mark.parametrize("stray", [False, True], ids=["one context", "a stray one on device 0"])
-def test_a_handler_and_a_hook_that_are_called_from_the_side_run_on_the_ranks_device(ranks, stray):
-    def main(stray):
-        def theirs(number, frame):
-            rank.note(handler=rank.tensor().device.index)
-            sys.exit(9)
-
-        signal.signal(signal.SIGTERM, theirs)
-        with nt.guard(preempt_timeout=6):
-            rank.init("nccl")
-            nt.before_teardown(lambda: rank.note(hook=rank.tensor().device.index), when="always")
-            if stray:
-                torch.empty(1, device="cuda:0")
-            rank.block() if rank.index == 1 else rank.idle()
-
-    job = ranks(main, stray=stray)
-    terminate(job, "blocked", 1)
-    assert job[1].code == 9 and job[1].notes["handler"] == job[1].notes["hook"] == 1, job
-
-
 def test_it_works_while_native_code_holds_the_gil(raw_ranks):
     def main():
         import ctypes
@@ -88,7 +40,7 @@ def test_it_works_while_native_code_holds_the_gil(raw_ranks):
             libc.pthread_mutex_lock(mutex)
 
     job = raw_ranks(main, size=1)
-    assert terminate(job, "blocked") < 5 and job.codes == [143]
+    assert terminate(job, "blocked") < 5 and job.codes == [-15]
 
 
 @guard_and_runner
@@ -115,7 +67,7 @@ def test_it_ends_the_wait_for_a_late_peer(ranks, runner):
             rank.note(waiting=True) if rank.index == 0 else rank.idle()
 
     job = ranks(main, runner=runner)
-    assert terminate(job, "waiting") < 7 and job[0].code == 143, job
+    assert terminate(job, "waiting") < 7 and job[0].code == -15, job
 
 
 @guard_and_runner
@@ -127,22 +79,8 @@ def test_a_save_that_does_not_fit_is_cut_off_and_named(raw_ranks, runner):
             rank.idle()
 
     job = raw_ranks(main, size=1, runner=runner)
-    assert terminate(job, "training") < 7 and job.codes == [143]
+    assert terminate(job, "training") < 7 and job.codes == [-15]
     assert "idle: overran" in job[0].err
-
-
-@pytest.mark.parametrize(("runner", "code"), [(None, 0), ([], 0), (["--preempt-timeout=1"], 143)])
-def test_only_the_runners_flag_ends_a_program_whose_handler_chose_to_go_on(raw_ranks, runner, code):
-    def main():
-        signal.signal(signal.SIGTERM, lambda *_: None)
-        with nt.guard(preempt_timeout=1):
-            rank.note(training=True)
-            nt.before_teardown(lambda: time.sleep(0.5))  # In no hurry by then.
-            time.sleep(4)
-
-    job = raw_ranks(main, size=1, runner=runner)
-    terminate(job, "training")
-    assert job.codes == [code], job
 
 
 def test_it_does_not_hide_an_exception_that_is_still_unwinding(raw_ranks):
@@ -155,83 +93,12 @@ def test_it_does_not_hide_an_exception_that_is_still_unwinding(raw_ranks):
 
     job = raw_ranks(main, size=1, runner=[])
     terminate(job, "unwinding")
-    assert job.codes == [143] and "RuntimeError: the real error" in job[0].err
-
-
-def test_a_handlers_exit_0_is_not_believed_if_a_save_was_skipped(ranks):
-    def main():
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-        with nt.guard(preempt_timeout=4):
-            rank.init("nccl")
-            nt.before_teardown(print)
-            rank.block() if rank.index == 0 else rank.idle()
-
-    job = ranks(main)
-    terminate(job, "blocked")
-    assert job[0].code == 143, job
-
-
-def test_a_peer_that_fails_just_after_a_survived_signal_still_ends_a_blocked_rank(ranks):
-    def main():
-        signal.signal(signal.SIGTERM, lambda *_: open("handled", "w").close())
-        with nt.guard(preempt_timeout=4, on_peer_failure="exit"):
-            rank.init("nccl")
-            if rank.index == 0:
-                rank.block()
-            rank.until(lambda: os.path.exists("handled"))
-            raise RuntimeError("boom")
-
-    job = ranks(main)
-    terminate(job, "blocked")
-    assert job[0].code == 1 and "rank 1 failed: RuntimeError: boom" in job[0].err, job
-
-
-def test_a_handler_that_needs_the_main_thread_is_left_to_it(ranks):
-    def main():
-        def theirs(number, frame):
-            assert frame.f_lineno
-            signal.signal(number, signal.SIG_IGN)
-            rank.note(handled=True)
-
-        with nt.guard(preempt_timeout=2):
-            signal.signal(signal.SIGTERM, theirs)
-            rank.init("gloo")
-            if rank.index == 0:
-                time.sleep(3.5)
-            else:
-                threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGTERM]).start()
-            dist.barrier()
-
-    assert ranks(main).succeed()[1].notes == {"handled": True}
-
-
-def test_a_handler_that_raises_ends_a_rank_that_stays_blocked(ranks):
-    def main():
-        with nt.guard(preempt_timeout=4):
-            signal.signal(signal.SIGTERM, lambda *_: 1 / 0)
-            rank.init("nccl")
-            rank.block() if rank.index == 0 else rank.idle()
-
-    job = ranks(main)
-    assert terminate(job, "blocked") < 6 and job[0].code == 1, job
-    assert "ZeroDivisionError" in job[0].err
-
-
-@pytest.mark.slow
-def test_the_default_limit_does_not_cut_the_save_of_a_program_with_its_own_handler(raw_ranks):
-    def main():
-        from concurrent.futures import ThreadPoolExecutor
-
-        signal.signal(signal.SIGTERM, lambda *_: None)
-        os.kill(os.getpid(), signal.SIGTERM)
-        nt.track(ThreadPoolExecutor().submit(time.sleep, 27))
-
-    assert raw_ranks(main, size=1, runner=[]).succeed()[0].err == ""
+    assert job.codes == [-15] and "RuntimeError: the real error" in job[0].err
 
 
 @pytest.mark.parametrize(
     ("handler", "code"),
-    [("signal.SIG_DFL", 129), ("signal.SIG_IGN", 0), ("lambda *_: sys.exit(5)", 5)],
+    [("signal.SIG_DFL", -1), ("signal.SIG_IGN", 0), ("lambda *_: sys.exit(5)", 5)],
 )
 def test_sighup_takes_the_path_of_sigterm(raw_ranks, handler, code):
     def main(handler):
@@ -254,26 +121,118 @@ def test_sighup_ends_a_blocked_rank_after_its_save(ranks):
     job = ranks(main, runner=[])
     job.wait_for_note("blocked")
     os.kill(job[0].pid, signal.SIGHUP)
-    assert job.wait(ranks=[0]).codes[0] == 129 and "saved" in job[0].notes, job
+    assert job.wait(ranks=[0]).codes[0] == -1 and "saved" in job[0].notes, job
     assert "rank 0 failed: it got SIGHUP" in job[1].err
 
 
-def test_a_sighup_handler_that_returns_is_never_overruled(raw_ranks):
+@guard_and_runner
+def test_it_ends_a_rank_that_is_blocked_in_a_collective_after_its_hooks(ranks, runner):
     def main():
-        signal.signal(signal.SIGHUP, lambda *_: None)
-        os.kill(os.getpid(), signal.SIGHUP)
-        time.sleep(2.5)
+        with nt.guard(preempt_timeout=6):
+            rank.init("nccl")
+            nt.before_teardown(lambda: rank.note(hook=rank.tensor().device.index), when="always")
+            torch.empty(1, device="cuda:0")  # A stray context.
+            rank.block() if rank.index == 1 else rank.idle()
 
-    raw_ranks(main, size=1, runner=["--preempt-timeout=1"]).succeed()
+    job = ranks(main, runner=runner)
+    assert terminate(job, "blocked", 1) < 7
+    assert job[1].code == -15 and job[1].notes["hook"] == 1 and "went_on" not in job[1].notes, job
+    assert job.until(lambda: "rank 1 failed: it got SIGTERM" in job[0].err, 5), job
 
 
-@pytest.mark.parametrize("handler", [False, True])
-def test_after_a_peers_failure_the_launchers_signal_waits_for_no_free(ranks, handler):
+@pytest.mark.parametrize("way", list(WAYS))
+def test_with_no_handler_the_program_stops_where_it_is(raw_ranks, way):
+    def main():
+        import atexit
+
+        atexit.register(rank.note, at_exit=True)
+        rank.slow_save(1)
+        nt.before_teardown(lambda: rank.note(published=True))
+        upload = threading.Timer  # Made in the hook, and so on a thread of ours.
+        nt.before_teardown(lambda: upload(1.5, rank.note, (), {"sent": 1}).start(), when="always")
+        try:
+            os.kill(os.getpid(), signal.SIGTERM)
+            rank.note(went_on=True)
+        except BaseException:
+            rank.note(caught=True)
+        finally:
+            rank.note(unwound=True)
+
+    (process,) = raw_ranks(main, size=1, **WAYS[way]).wait(20)
+    assert (process.code, set(process.notes)) == (-15, {"saved", "sent"}), process
+
+
+def test_a_signal_inside_logging_keeps_no_lock_from_the_hooks(raw_ranks):
+    def main():
+        import logging
+
+        class Interrupted(logging.Handler):
+            def emit(self, record):
+                if record.msg == "step":
+                    os.kill(os.getpid(), signal.SIGTERM)
+                rank.note(**{record.msg: True})
+
+        logger = logging.Logger("train")
+        logger.addHandler(Interrupted())
+        nt.before_teardown(lambda: logger.error("flushed"), when="always")
+        logger.error("step")
+        rank.idle()
+
+    (process,) = raw_ranks(main, size=1, runner=[]).wait(15)
+    assert (process.code, set(process.notes)) == (-15, {"step", "flushed"}), process
+
+
+@pytest.mark.parametrize("limit", ["flag", "variable", "guard"])
+def test_a_handler_that_returns_is_never_overruled(raw_ranks, limit):
+    def main():
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        rank.slow_save(3)
+        nt.before_teardown(lambda: (time.sleep(1), rank.note(published=True)))
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    how = {
+        "flag": {"runner": ["--preempt-timeout=1"]},
+        "variable": {"runner": [], "env": {"NCCL_TEARDOWN_PREEMPT_TIMEOUT": "1"}},
+        "guard": {"around": "with nt.guard(preempt_timeout=1):\n    {}"},
+    }
+    (process,) = raw_ranks(main, size=1, **how[limit]).succeed()
+    assert set(process.notes) == {"saved", "published"} and process.err == ""
+
+
+def test_a_handler_waits_for_a_main_thread_that_waits_for_a_slow_peer(ranks):
+    def main():
+        signal.signal(signal.SIGTERM, lambda *_: rank.note(on=threading.current_thread().name))
+        rank.init("nccl")
+        time.sleep(6) if rank.index else threading.Timer(0.5, os.kill, [os.getpid(), 15]).start()
+        dist.all_reduce(rank.tensor())
+        torch.cuda.synchronize()
+
+    job = ranks(main, runner=["--preempt-timeout=2"]).succeed()
+    assert job[0].notes == {"on": "MainThread"} and not job[0].messages, job
+
+
+def test_a_handler_that_passes_the_signal_on_to_its_default_ends_the_process(raw_ranks):
+    def main():
+        def once(number, frame):
+            signal.signal(number, signal.SIG_DFL)
+            rank.note(handled=True)
+
+        signal.signal(signal.SIGTERM, once)
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(1)
+        rank.slow_save(1)
+        os.kill(os.getpid(), signal.SIGTERM)
+        rank.idle()
+
+    (process,) = raw_ranks(main, size=1, runner=[]).wait(20)
+    assert (process.code, set(process.notes)) == (-15, {"handled", "saved"}), process
+
+
+def test_the_upgrade_steps_handler_unwinds(ranks):
     def main(handler):
         import atexit
 
-        if handler:
-            signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+        exec(handler)
         rank.init("nccl")
         if rank.index == 1:
             raise ValueError("bad batch")
@@ -284,10 +243,19 @@ def test_after_a_peers_failure_the_launchers_signal_waits_for_no_free(ranks, han
         finally:
             rank.note(unwound=True)
 
-    job = ranks(main, runner=["--report-dir=."], handler=handler)
-    job.wait(ranks=[1])
+    (handler,) = re.findall(r"`(signal.signal\(.*?)`", (ROOT / "CHANGELOG.md").read_text())
+    job = ranks(main, runner=[], handler=handler).wait(ranks=[1])
     os.kill(job[0].pid, signal.SIGTERM)
     assert job.wait().codes == [143, 1] and {"saved", "unwound", "at_exit"} <= job[0].notes.keys()
-    (result,) = json.loads((job.folder / "rank-0.json").read_text())["results"]
-    # With a handler of its own, plain Python would have finalized too.
-    assert result["reason"] == ("peer_failed" if handler else "process_exit")
+
+
+def test_ranks_that_a_handler_has_put_into_a_cycle_are_ended(ranks):
+    def main():
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        groups = rank.init("nccl", 1)
+        os.kill(os.getpid(), signal.SIGTERM)
+        dist.all_reduce(rank.tensor(), group=groups[rank.index])
+        torch.cuda.synchronize()
+
+    job = ranks(main, runner=[], env=RECORDER).wait(25)
+    assert job.codes == [1, 1] and "in a deadlock after a signal" in job[0].err + job[1].err, job

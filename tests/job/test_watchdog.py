@@ -163,7 +163,7 @@ def test_only_the_groups_that_we_watch_lose_torchs_watchdog(ranks):
     def main(mode, keep):
         import subprocess
 
-        from nccl_teardown._job.process import current
+        from nccl_teardown._job.current import current
 
         os.environ |= mode
         stock = dist.ProcessGroup.abort, dist.distributed_c10d._new_process_group_helper

@@ -182,12 +182,12 @@ def test_the_blocks_own_exception_goes_on_and_aborts_only_stuck_work(ranks):
 
         _, link = rank.init("nccl", 1)
         with pytest.raises(KeyError), nt.abort_after(60, [link]):
+            rank.busy(3)
             dist.all_reduce(rank.tensor(), group=link)
-            rank.meet()
             raise KeyError
         dist.all_reduce(rank.tensor(), group=link)
         if rank.index == 0:
-            with pytest.raises(KeyError), nt.abort_after(200, [link]):
+            with pytest.raises(KeyError), nt.abort_after(2, [link]):
                 rank.stall(link)
                 raise KeyError
         torch.cuda.synchronize()
@@ -263,10 +263,10 @@ def test_a_healthy_block_starts_no_thread(ranks):
 
 def test_aborted_subgroups_leave_no_keys_and_no_growing_report(ranks):
     def main():
-        from nccl_teardown._job.process import current
-        from nccl_teardown._world import teardowns
+        from nccl_teardown._job.current import current
+        from nccl_teardown._world import rank as local
 
-        teardowns._RESULTS_KEPT = 4
+        local._RESULTS_KEPT = 4
         rank.init("gloo")
         store, counts = dist.distributed_c10d._get_default_store(), []
         for _ in range(16):

@@ -66,7 +66,7 @@ def test_finishing_and_expiring_are_settled_once(raw_ranks):
 
 def test_a_driver_with_no_context_events_still_waits_for_the_work(raw_ranks):
     def main():
-        from nccl_teardown._job.process import current
+        from nccl_teardown._job.current import current
 
         current().torch.mark_work = lambda: None
         job = rank.raw()

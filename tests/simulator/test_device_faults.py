@@ -199,7 +199,7 @@ def test_a_free_that_ends_after_the_deadline_is_not_logged_as_if_it_had_been_in_
 
 def test_finished_batches_and_past_worlds_are_not_blamed(ranks, nccl_backend):
     def main(backend):
-        from nccl_teardown._job.process import current
+        from nccl_teardown._job.current import current
 
         rank.init(backend)
         if rank.index == 0:
@@ -241,7 +241,7 @@ def test_nvshmems_pool_is_released_in_torchs_order(ranks, mode, order):
     """With a stand-in for NVSHMEM."""
 
     def main(mode):
-        from nccl_teardown._world.free import BackendFrees
+        from nccl_teardown._teardown.free import BackendFrees
 
         def free(*arguments, real=BackendFrees._free):
             seen.append("free")

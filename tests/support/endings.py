@@ -133,7 +133,7 @@ class Ended:
             rank, code, text = root_cause(self.output)
             assert rank == CULPRIT and code in (
                 CODES[self.ending],
-                143 * (self.ending == "hang"),
+                -signal.SIGTERM * (self.ending == "hang"),
             ), self
             assert f"Diagnosis: rank {CULPRIT} " in text, self
 

@@ -1,5 +1,6 @@
 """The analysis, on evidence that is made up."""
 
+import ctypes
 import json
 
 import pytest
@@ -168,6 +169,19 @@ def test_members_are_packed_exactly(members):
     assert ranks.unpack(ranks.pack(sorted(members))) == members
 
 
+CLOSED = "[gloo/transport/tcp/pair.cc:561] Connection closed by peer"
+
+
+def raised(text, by):
+    """A RuntimeError with the traceback of one that this module, or native code, has raised."""
+    native = "ctypes.pythonapi.PyErr_SetString(ctypes.py_object(RuntimeError), text.encode())"
+    try:
+        code = native if by == "native code" else "raise RuntimeError(text)"
+        exec(code, {"__name__": by, "ctypes": ctypes, "text": text})
+    except RuntimeError as error:
+        return error
+
+
 def wrapped(inner, outer):
     outer.__context__ = inner
     return outer
@@ -179,8 +193,13 @@ def wrapped(inner, outer):
         (ValueError("bad"), "cause"),
         (ConnectionResetError("Connection reset by peer"), "cause"),
         (RuntimeError("DataLoader timed out after 5 seconds"), "cause"),
-        (RuntimeError("[gloo/transport/tcp/pair.cc:561] Connection closed by peer"), "symptom"),
-        (wrapped(RuntimeError("NCCL operation timed out"), SystemExit(1)), "timeout"),
+        (raised(CLOSED, by="torch.distributed.distributed_c10d"), "symptom"),
+        (raised(CLOSED, by="native code"), "symptom"),
+        (raised(CLOSED, by="__main__"), "cause"),
+        (raised("The read operation timed out", by="native code"), "cause"),
+        (wrapped(raised("NCCL operation timed out", by="native code"), SystemExit(1)), "timeout"),
+        (wrapped(raised(CLOSED, by="native code"), OSError(f"step failed: {CLOSED}")), "symptom"),
+        (wrapped(raised(CLOSED, by="native code"), OSError("the disk is full")), "cause"),
         (nt.PeerFailedError(1, "boom"), "symptom"),
     ],
 )

@@ -13,7 +13,7 @@ from nccl_teardown._base import arguments
 from nccl_teardown._base.clock import Clock
 from nccl_teardown._cli import run
 from nccl_teardown._errors import MAX_TEXT, one_line
-from nccl_teardown._world.messages import Action, Message
+from nccl_teardown._store.messages import Action, Message
 
 settings.register_profile(
     "busy machine", deadline=None, database=None, suppress_health_check=["too_slow"]

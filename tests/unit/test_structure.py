@@ -1,7 +1,8 @@
-"""The rules that hold the job layer together: one table of durations, and one mutable global."""
+"""The rules that hold the job layer together: one table of durations, and one way out."""
 
 import ast
 import inspect
+import re
 from pathlib import Path
 
 import pytest
@@ -10,12 +11,22 @@ import nccl_teardown as nt
 from nccl_teardown._base import timing as t
 
 PACKAGE = Path(nt.__file__).parent
-LAYERS = ("_base", "_diagnosis", "_torch", "_world", "_job", "_recovery", "integrations")
+LAYERS = (
+    "_base",
+    "_diagnosis",
+    "_torch",
+    "_store",
+    "_world",
+    "_teardown",
+    "_job",
+    "_recovery",
+    "integrations",
+)
 SOURCES = {
     str(path.relative_to(PACKAGE)): path.read_text()
     for layer in LAYERS
     for path in (PACKAGE / layer).glob("*.py")
-}
+} | {"_context.py": (PACKAGE / "_context.py").read_text()}
 TAKE_SECONDS = {"after", "within", "shifted", "sleep", "bound", "timedelta", "acquire"}
 
 
@@ -35,18 +46,16 @@ TAKE_SECONDS = {"after", "within", "shifted", "sleep", "bound", "timedelta", "ac
         "2 * WATCH_RENEWAL < WATCH_LEASE",
         "NEWS_POLL + POST_LIMIT < FATAL_NEWS <= HOST_LINGER",
         "HOST_LINGER + STORE_PATIENCE <= KEEP_SERVING < MARK_LIMIT",
-        "THREAD_LOOK < STILL_THREAD < STUCK_DEVICE",
+        "LOOK < PEER_LOOK < STANDSTILL < BURIED_ERROR",
         "LATE < FIRST_REMINDER < REMINDER < PEER_TIMEOUT",
-        "STUCK_DEVICE < PREEMPT_TIMEOUT * (1 - ABORT_SHARE)",
-        "SIGTERM_POLL + BLOCKED_MAIN_THREAD < PREEMPT_TIMEOUT * HANDLER_SHARE",
-        "HANDLER_SHARE < BLOCKED_SHARE < LAPSE_SHARE < 1 - ABORT_SHARE",
-        "1 - ABORT_SHARE < SIDE_HANDLER_SHARE < LAST_SHARE < 1",
+        "LOOK + SIGNAL_SPREAD + STORE_PATIENCE < SIGNAL_WITHOUT_PYTHON < PREEMPT_TIMEOUT",
+        "FLUSH_LIMIT + LOOK < PREEMPT_TIMEOUT * SIGNAL_RESERVE",
         "FINALIZE_LIMIT < EXIT_TIMEOUT",
-        "2 * STILL_THREAD + DRAIN_LOOK < EVIDENCE_LIMIT < EVIDENCE_PATIENCE < INQUIRY_PATIENCE",
+        "3 * PEER_LOOK + 2 * DRAIN_LOOK < EVIDENCE_LIMIT < EVIDENCE_PATIENCE < INQUIRY_PATIENCE",
         "FLAG_LEAD < FLAG_LIMIT",
-        "WATCHDOG_LOOK + RECOVERY + STUCK_DEVICE < TORCH_KILL_DELAY",
-        "STUCK_DEVICE + HEARTBEAT < HOOKS_START",
-        "HEARTBEAT + FAREWELL_LOOK < HOST_LINGER < SAVER_SILENCE",
+        "LOOK + RECOVERY + STANDSTILL < TORCH_KILL_DELAY",
+        "STANDSTILL + HEARTBEAT < HOOKS_START",
+        "HEARTBEAT + LATE < HOST_LINGER < SAVER_SILENCE",
         "STORE_WAIT * 1000 < 2**31",
     ],
 )
@@ -78,7 +87,7 @@ def test_no_wait_has_a_number_of_its_own():
     assert {name: found for name, text in SOURCES.items() if (found := bare_durations(text))} == {}
 
 
-def test_only_the_process_and_a_cache_are_ever_rebound():
+def test_only_the_process_its_context_and_a_cache_are_ever_rebound():
     rebound = [
         name
         for text in SOURCES.values()
@@ -86,4 +95,10 @@ def test_only_the_process_and_a_cache_are_ever_rebound():
         if isinstance(node, ast.Global)
         for name in node.names
     ]
-    assert sorted(rebound) == ["_default", "_process"]
+    assert sorted(rebound) == ["_context", "_default", "_process"]
+
+
+def test_only_exit_ends_the_process():
+    ways_out = re.compile(r"\.(exit_now|arm_exit_timer|replace_exit_0|end_process|_exit|exit)\(")
+    users = {name for name, text in SOURCES.items() if ways_out.search(text)}
+    assert users == {"_job/exit.py", "_base/system.py"}

@@ -30,14 +30,16 @@ class Alarm:
         """May return early."""
         if threading.get_ident() == threading.main_thread().ident:
             seconds = min(seconds, timing.SIGNAL_SLICE)
+        elif seconds < timing.FOREVER / 2:  # The clock notices a stop only while it is being read.
+            seconds = min(seconds, timing.HEARTBEAT)
         self._silent.acquire(timeout=seconds)
 
 
 class Clock:
-    """The real clock and real threads. It has no state."""
+    """The real clock and real threads. `now` stands still while the process is stopped."""
 
     def now(self) -> float:
-        return time.monotonic()
+        return _core.running_time()
 
     def wall(self) -> float:
         return time.time()

@@ -8,16 +8,19 @@ import dis
 import gc
 import multiprocessing
 import os
+import signal
 import sys
 import threading
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
-from types import FrameType
-from typing import Any, NamedTuple
+from types import FrameType, ModuleType
 
 from .. import _core
 from .._errors import exit_code
 from . import arguments
+
+_NOT_THE_PROGRAMS = {"torch", "nccl_teardown", "__nccl_teardown_main__", *sys.stdlib_module_names}
 
 
 def uncaught() -> BaseException | None:
@@ -33,21 +36,16 @@ def uncaught() -> BaseException | None:
     return error if outermost and not interactive else None
 
 
+def as_failure(error: BaseException | None) -> BaseException | None:
+    """None for an exception that only steers the program, and for an exit with 0."""
+    steers = isinstance(error, StopIteration | StopAsyncIteration | GeneratorExit)
+    return None if steers else arguments.failure(error)
+
+
 def handled_failure() -> BaseException | None:
     """The exception that this thread is handling, or that is ending the interpreter."""
     handled = sys.exc_info()[1]
-    return arguments.failure(uncaught() if handled is None else handled)
-
-
-class Place(NamedTuple):
-    """Where a thread is. Two are equal only within one call of a function."""
-
-    frame: FrameType | None = None
-    instruction: int = 0
-
-    @property
-    def module(self) -> str:
-        return "" if self.frame is None else str(self.frame.f_globals.get("__name__"))
+    return arguments.failure(uncaught()) if handled is None else as_failure(handled)
 
 
 @contextlib.contextmanager
@@ -61,57 +59,35 @@ def without_gc() -> Iterator[None]:
             gc.enable()
 
 
-def _of_thread(ask: Callable[[], dict[int, Any]], thread: threading.Thread) -> Any:
-    """Before Python 3.12 a collection can start inside `ask`, which holds a lock of the
-    interpreter's, and a finalizer that releases the GIL can then deadlock the process."""
-    with without_gc() if sys.version_info < (3, 12) else contextlib.nullcontext():
-        return ask().get(thread.ident or 0)
-
-
-def place_of(thread: threading.Thread) -> Place:
-    frame = _of_thread(sys._current_frames, thread)
-    return Place() if frame is None else Place(frame, frame.f_lasti)
-
-
-def handled_by(thread: threading.Thread) -> BaseException | None:
-    """The exception whose `except` or `finally` block that thread is in."""
-    handled = _of_thread(sys._current_exceptions, thread)
-    error = handled[1] if isinstance(handled, tuple) else handled  # A tuple before Python 3.12.
-    return error if isinstance(error, BaseException) else None
-
-
 def is_multiprocessing_child() -> bool:
     """Such a child, if it was forked, leaves through os._exit, past every atexit handler."""
     return multiprocessing.parent_process() is not None
 
 
-def other_threads_are_working() -> bool:
-    """Whether Python will wait for a thread of the program's, other than an idle executor's."""
-    frames = sys._current_frames()
-
-    def is_idle(thread: threading.Thread) -> bool:
-        if hasattr(thread, "pending_work_items"):  # It manages a ProcessPoolExecutor.
-            return not thread.pending_work_items
-        frame = frames.get(thread.ident or 0)
-        place = frame and (frame.f_globals.get("__name__"), frame.f_code.co_name)
-        if place != ("concurrent.futures.thread", "_worker"):
-            return False
-        return bool(frame and frame.f_locals["work_queue"].empty())
-
-    others = (thread for thread in threading.enumerate() if thread is not threading.main_thread())
-    return any(not (thread.daemon or is_idle(thread)) for thread in others)
+def _is_programs(name: str, module: object) -> bool:
+    if type(module) is not ModuleType or name.partition(".")[0] in _NOT_THE_PROGRAMS:
+        return False
+    return name == "__main__" or "-packages/" not in (vars(module).get("__file__") or "-packages/")
 
 
-def native_threads_run_python() -> bool:
-    """Whether a thread that neither `threading` nor this package has started is in Python code."""
-    with without_gc():  # As in _of_thread.
-        frames = sys._current_frames()
-    for ident, frame in frames.items():
-        outermost = [caller for caller, _ in traceback.walk_stack(frame)][-1]
-        starter = Place(outermost).module.partition(".")[0]
-        if ident != threading.main_thread().ident and starter not in ("threading", "nccl_teardown"):
-            return True
-    return False
+def _holds_finalizer(function: object) -> bool:
+    variables = getattr(function, "__globals__", {})
+    values = list(variables.values()) if variables.get("__name__") == "__main__" else []
+    return any(hasattr(type(value), "__del__") for value in values)
+
+
+def finalize_program() -> None:
+    """For the exit. Drops the program's own modules, as the interpreter is about to, so that their
+    finalizers and generators run now. A module that something else holds stays."""
+    for name in ("last_exc", "last_type", "last_value", "last_traceback"):
+        vars(sys).pop(name, None)
+    for number in signal.valid_signals():
+        if _holds_finalizer(signal.getsignal(number)):  # The interpreter drops the handlers first.
+            signal.signal(number, lambda *_: None)
+    own = [name for name, module in list(sys.modules.items()) if _is_programs(name, module)]
+    dropped = weakref.WeakValueDictionary({name: sys.modules.pop(name) for name in own})
+    gc.collect()
+    sys.modules.update({"__main__": ModuleType("__main__"), **dropped, **sys.modules})
 
 
 def _exit_code_of_program(outermost: FrameType | None) -> int | None:

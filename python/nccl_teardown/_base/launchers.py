@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-_LISTENING = "0A"
+from . import tcp
 
 
 class Launcher(enum.Enum):
@@ -65,14 +65,9 @@ def agent_hosts_rendezvous() -> bool:
     """For a rank of torchrun's. The c10d rendezvous has a store of its own, beside the ranks', on
     whichever node is its endpoint. No variable says which, but that agent listens on its port."""
     sockets: set[str] = set()
-    ports: set[str] = set()
     with contextlib.suppress(OSError):
         for descriptor in Path(f"/proc/{os.getppid()}/fd").iterdir():
             with contextlib.suppress(OSError):
                 sockets.add(os.readlink(descriptor))
-    for table in ("/proc/self/net/tcp", "/proc/self/net/tcp6"):
-        with contextlib.suppress(OSError), open(table) as lines:
-            for _, local, _, state, _, _, _, _, _, inode, *_ in map(str.split, lines):
-                if state == _LISTENING and f"socket:[{inode}]" in sockets:
-                    ports.add(str(int(local.rpartition(":")[2], 16)))
+    ports = {str(s.port) for s in tcp.sockets(tcp.LISTENING) if f"socket:[{s.inode}]" in sockets}
     return bool(ports - {os.environ.get("MASTER_PORT")})

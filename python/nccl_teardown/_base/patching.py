@@ -6,15 +6,23 @@ import functools
 import importlib.abc
 import importlib.machinery
 import importlib.util
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 Function = Callable[..., Any]
 
 # On a replacement that has been undone, this attribute holds what it had replaced.
 _UNDONE = "_nccl_teardown_undone"
+_DETOUR = """
+def outer({cells}):
+    def detour(*args, _nccl_teardown, **kwargs):
+        [{cells}]
+        return _nccl_teardown(*args, **kwargs)
+    return detour
+"""
 
 
 def attachment_point(owner: object, name: str) -> Any:
@@ -59,6 +67,36 @@ class Patches:
             _rebind(owner, name, replacement, restored)
 
         _rebind(owner, name, original, replacement)
+        self._undo.append(undo)
+
+    def intercept(self, function: FunctionType, around: Function) -> None:
+        """As `wrap`, but in the function itself, so that it holds under any name, and in any
+        partial or closure that has it."""
+        original = FunctionType(
+            function.__code__,
+            function.__globals__,
+            function.__name__,
+            function.__defaults__,
+            function.__closure__,
+        )
+        original.__kwdefaults__, code = function.__kwdefaults__, function.__code__
+        # The new code must have as many free variables as the function has cells.
+        cells = ", ".join(f"cell{index}" for index in range(len(code.co_freevars)))
+        names: dict[str, Any] = {}
+        exec(_DETOUR.format(cells=cells), names)
+        detour = names["outer"](*code.co_freevars).__code__
+        had_signature, signature = "__signature__" in vars(function), inspect.signature(function)
+
+        def undo() -> None:
+            if function.__code__ is replacement:
+                function.__code__, function.__kwdefaults__ = code, original.__kwdefaults__
+                if not had_signature:
+                    vars(function).pop("__signature__", None)
+
+        call = functools.partial(around, original)
+        function.__kwdefaults__ = {**(original.__kwdefaults__ or {}), "_nccl_teardown": call}
+        function.__code__ = replacement = detour.replace(co_name=code.co_name)
+        vars(function)["__signature__"] = signature
         self._undo.append(undo)
 
     def when_imported(self, module: str, action: Callable[[ModuleType], None]) -> None:

@@ -23,6 +23,8 @@ class Cause:
     # The host and pid, if an error there is the cause, and no symptom. `operation` then has its
     # place.
     origin: str = ""
+    is_provisional: bool = False  # An exception that is being handled, and may yet be caught.
+    timed_out: bool = False  # Whether a group's timeout has run out.
 
 
 # The signals that ask a job to end, unless `preempt_signals` names others. Wherever the code speaks
@@ -36,28 +38,37 @@ def interruption(number: signal.Signals) -> Cause:
 
 @dataclass(frozen=True)
 class Notice:
-    """What SIGTERM leaves: waits end at `cutoff`, so that the process can be gone at `end`."""
+    """What SIGTERM leaves: our waits for peers end at `cutoff`, before the launcher kills.
+
+    `is_fatal` says that the program has no handler, so the process is to be gone at `end`.
+    """
 
     cutoff: Deadline
     end: Deadline
     number: signal.Signals = signal.SIGTERM
+    is_fatal: bool = False
 
 
 class Hurry:
     """Whether the process has had SIGTERM. That is no failure: work goes on while time allows.
 
-    The Process owns it, and all its stop signals share it. Any thread or signal handler may call.
+    All stop signals share it. Any thread or signal handler may call.
     """
 
     def __init__(self) -> None:
         self.notice = Latch[Notice]()
-        # Set when the signal has asked for an exit, after which no peer is worth waiting for.
+        # Set when the program's handler has asked for an exit. No peer is worth waiting for then.
         self.exiting = Latch[Cause]()
 
     def lapse(self) -> None:
         """Forgets the signal, because the program has chosen to go on."""
         if self.notice.is_set:
             self.notice, self.exiting = Latch(), Latch()
+
+    @property
+    def fatal_notice(self) -> Notice | None:
+        notice = self.notice.value
+        return notice if notice is not None and notice.is_fatal else None
 
     def is_out_of_time(self) -> bool:
         notice = self.notice.value
@@ -100,6 +111,11 @@ class StopSignal:
     @property
     def has_failed(self) -> bool:
         return any(latch.is_set for latch in self.failures)
+
+    @property
+    def proven_failure(self) -> Cause | None:
+        causes = (latch.value for latch in self.failures)
+        return next((cause for cause in causes if cause and not cause.is_provisional), None)
 
     @property
     def cause(self) -> Cause | None:

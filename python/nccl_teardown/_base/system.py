@@ -11,7 +11,7 @@ import threading
 from typing import NoReturn
 
 from .. import _core
-from . import identity, interpreter, launchers, marks, timing
+from . import identity, interpreter, launchers, marks, threads, timing
 
 
 class System:
@@ -35,12 +35,17 @@ class System:
 
     at_exit = staticmethod(interpreter.at_exit)
     when_main_thread_ends = staticmethod(interpreter.when_main_thread_ends)
-    other_threads_are_working = staticmethod(interpreter.other_threads_are_working)
-    native_threads_run_python = staticmethod(interpreter.native_threads_run_python)
+    other_threads_are_working = staticmethod(threads.any_is_working)
+    native_threads_run_python = staticmethod(threads.native_ones_run_python)
     is_multiprocessing_child = staticmethod(interpreter.is_multiprocessing_child)
-    handled_by = staticmethod(interpreter.handled_by)
+    handled_by = staticmethod(threads.handled_by)
     uncaught = staticmethod(interpreter.uncaught)
-    place_of = staticmethod(interpreter.place_of)
+    finalize_program = staticmethod(interpreter.finalize_program)
+    place_of = staticmethod(threads.place_of)
+    steps_of = staticmethod(threads.steps_of)
+    current_thread = staticmethod(threading.current_thread)
+    main_thread = staticmethod(threading.main_thread)
+    as_ordinary_thread = staticmethod(threads.as_ordinary_thread)
 
     def can_handle_signals(self) -> bool:
         return threading.current_thread() is threading.main_thread()
@@ -70,9 +75,9 @@ class System:
             faulthandler.dump_traceback_later(delay, file=2)
 
     def exit_now(self, code: int) -> NoReturn:
-        """Ends the process from any thread, without letting the main thread go on."""
+        """Ends the process from any thread. A negative code is death by that signal."""
         _core.arm_exit_timer(timing.FLUSH_LIMIT, code)
         for flush in (sys.stdout.flush, sys.stderr.flush, logging.shutdown):
             with contextlib.suppress(Exception):
                 flush()
-        os._exit(code)
+        _core.end_process(code)

@@ -21,7 +21,7 @@ EXIT_TIMEOUT = 30.0  # After a failure, for the program's threads and atexit han
 LAUNCHER_KILL_DELAY = 30.0  # From SIGTERM to SIGKILL, in torchrun, DeepSpeed and Slurm.
 MPIRUN_KILL_DELAY = 1.0  # The same in Open MPI.
 TORCH_KILL_DELAY = 15.0  # From an error to SIGABRT under torch 2.16's watchdog. 2.14 takes 60 s.
-TORCH_HEARTBEAT = 480.0  # The classic backend ends a process whose watchdog is stuck this long.
+TORCH_HEARTBEAT = 480.0  # Between the classic backend's looks at whether its watchdog is stuck.
 TORCH_ERROR_SLEEP = (
     75.0  # After an error that watchdog sleeps 60 s, and its destructor waits for it.
 )
@@ -66,7 +66,7 @@ SHORTEST_STORE_PATIENCE = 0.05  # Even with no time left, a healthy store gets t
 HOST_LINGER = 2.0  # The store's host stays this long for ranks that have yet to read.
 DROP_LIMIT = 1.0  # For the destructors of freed groups, which go on in the background after it.
 LOG_LEVEL_LOCK = 1.0  # For another thread to restore torch's log level, which takes milliseconds.
-EXCEPTION_GRACE = 2.0  # For work in flight when a patched call comes during an exception.
+HANDLED_GRACE = 2.0  # For a subgroup's other members, in a patched call with an exception in hand.
 # This alone comes on top of `timeout`, and only if the teardown's own thread is stuck in torch.
 BACKSTOP = 0.25
 
@@ -83,7 +83,6 @@ HEARTBEAT = 1.0  # Between two signs of life.
 WATCH_LEASE = 30.0  # Ranks give signs of life for this long after each such request,
 WATCH_RENEWAL = 10.0  # and a rank that is still waiting repeats it after this.
 SHORTEST_SILENCE = 5.0  # A rank that is silent for less has only missed a few heartbeats.
-STANDSTILL = 5.0  # A thread that stays in one call to its peers this long may be blocked.
 FIRST_REMINDER = 10.0  # A finished rank says whom it waits for after this,
 REMINDER = 60.0  # and again after each of these.
 CONNECT_LIMIT = 30.0  # For a new connection to the store, whose server may be asking DNS.
@@ -93,16 +92,27 @@ LONGEST_RECONNECT = 5.0  # up to this.
 NEWS_POLL = 0.2  # Between looks at a FileStore or HashStore, where no wait can be woken.
 MONITOR_END = 0.25  # For a monitor that has been told to stop to say so in the store.
 
+# The supervisor.
+
+LOOK = (
+    0.2  # Between its looks. Only a native handler sees a signal while the main thread is blocked.
+)
+STANDSTILL = (
+    2.0  # In a wait this long, with no operation finishing. torch's counts lag by a second.
+)
+BURIED_ERROR = 5.0  # An exception in hand is logged once its thread has stood still this long.
+SIGNAL_SPREAD = 0.25  # For a launcher's signal to reach the other ranks, which may begin a save.
+SIGNAL_WITHOUT_PYTHON = 3.0  # With nothing to save, a signal waits this long for the GIL.
+
 # The watchdog.
 
-WATCHDOG_LOOK = 0.5  # Between looks for an error. torch's own watchdog may look only once a second.
 THREAD_NAME = 0.5  # For the classic backend's watchdog thread to start and name itself.
 RECOVERY = 10.0  # With no guard, for a side thread to tear a broken world down.
 RECORDS_DUMP = 5.0  # After an error, the least that torch gets to save the ranks' flight recorders.
 
 # The diagnosis.
 
-EVIDENCE_LIMIT = 1.5  # For a rank to take its evidence: two looks at its thread, one at the device.
+EVIDENCE_LIMIT = 1.5  # For a rank to take its evidence: three looks at its thread, and its records.
 EVIDENCE_PATIENCE = 2.5  # The reader goes on without the others once none has come for this long.
 INQUIRY_PATIENCE = 4.5  # The others then give it time to analyse.
 LONG_WAIT = 10.0  # Before SIGTERM, a rank that has been awaited for less may only have been slow.
@@ -114,37 +124,19 @@ POST_LIMIT = 1.0  # For a failure to reach the store.
 FATAL_NEWS = 2.0  # A peer that aborted over an exception gets this to say that it was fatal.
 HOOKS_START = 5.0  # After a failure, for a rank to find that it is blocked and start its hooks.
 SAVER_SILENCE = 5.0  # A rank that is saving says so at each heartbeat, or is given up after this.
-FAREWELL_LOOK = 0.5  # The longest pause between looks at whether any rank is still saving.
 NODE_LEAD = 2.0  # For a rank that is ready to exit to do so, and for its agent to notice.
-PARENT_LOOK = 0.2  # Between a checkpoint writer's looks at whether its rank is still there.
 LAUNCHER_LOOK = 5.0  # For mpirun or DeepSpeed, which looks once a second, to see the first exit.
 FILE_LOCK = 1.0  # For another rank's write of the termination log.
 VICTIM_DELAY = 2.0  # torchrun blames the earliest error file, and reads whole seconds.
-RAW_PATIENCE = (
-    5.0  # Once every rank has finished, for the work of communicators that are left open.
-)
 QUICK_HOOK = 0.05  # Even with no time left, a hook that needs none gets to end.
-STUCK_DEVICE = 2.0  # After a failure, a device that is busy this long is waiting for a peer.
-STILL_THREAD = 0.5  # Of that, the part before the device is asked, which can spoil a capture.
-THREAD_LOOK = 0.1  # Between looks at where the training thread is.
 DESTRUCTOR_LIMIT = 8.0  # At the exit, for late destructors and a watchdog that logs an error.
 FINALIZE_LIMIT = 8.0  # For the interpreter to exit while a free or a hook is stuck.
 REPORT_WRITE = 10.0  # For another thread's write of the report, perhaps to a network disk.
 FLUSH_LIMIT = 1.0  # Flushing before an immediate exit can block on a full pipe.
 STACK_DUMP_LEAD = 0.1  # The stacks are dumped this long before the exit timer fires.
-
-# SIGTERM. The shares are parts of `preempt_timeout`, counted from the signal.
-
-SIGTERM_POLL = 0.2  # Only a native handler sees the signal while the main thread is blocked.
-BLOCKED_MAIN_THREAD = 1.0  # With no handler of the program's, for Python to run ours.
-BLOCKED_AFTER_FAILURE = 0.2  # The same once the job has failed, when the thread is probably stuck.
-HANDLER_SHARE = 0.25  # After this, a side thread calls the program's handler.
-BLOCKED_SHARE = 0.5  # After this, a main thread that has still not seen the signal is given up.
-LAPSE_SHARE = 0.7  # A program that is still going has chosen to, and is in no hurry any more.
-ABORT_SHARE = 0.25  # The last part, up to ABORT_RESERVE, is for the abort: waits end before it.
-SIDE_HANDLER_SHARE = 0.9  # A handler on a side thread is waited for until this.
-LAST_SHARE = 0.95  # A side thread ends the process, while there is time to write the report.
-TEARDOWN_SHARE = 0.9  # Of the time that is left, a teardown takes this much at most.
+SIGNAL_RESERVE = (
+    0.1  # This last share of `preempt_timeout` is for the report: our waits end before.
+)
 
 # Initializing again.
 
@@ -158,7 +150,6 @@ FILE_DELETION = 1.0  # The store's file stays while any rank holds a group of th
 MEGATRON_RESTART = 8.0  # Less than RESTART_THREAD_LIMIT.
 MEGATRON_CALLBACKS = 1.0  # Teardown callbacks that take longer may be waiting for a peer.
 MEGATRON_FAILED_SHARE = 0.2  # Of grace, for those callbacks once the job is known to have failed.
-LIGHTNING_DEVICE = 5.0  # After an exception, for a healthy step's kernels to end.
 
 # Not a duration, but it bounds one: how often hooks may add hooks that add hooks.
 HOOK_ROUNDS = 8
@@ -207,15 +198,10 @@ def worst_release() -> float:
     return MONITOR_END
 
 
-def worst_patched_destroy(timeout: float, peer_timeout: float, hooks: float = 0) -> float:
-    """torch's `destroy_process_group` under `install`, a guard or the runner."""
-    return worst_destroy(timeout, peer_timeout, hooks) + worst_release()
-
-
 def worst_guard_exit(timeout: float, peer_timeout: float, hooks: float = 0) -> float:
-    """Leaving a guard. A success that turns into a failure goes through both paths. After SIGTERM,
-    `preempt_timeout` bounds all of it."""
-    success = worst_destroy(timeout, peer_timeout, hooks) + FATAL_NEWS
+    """Leaving a guard. A success that turns into a failure goes through both paths. Hooks that
+    were put off may also wait `peer_timeout`, for a peer's exception to be caught or not."""
+    success = worst_destroy(timeout, peer_timeout, hooks) + FATAL_NEWS + peer_timeout * bool(hooks)
     inquiry = EVIDENCE_LIMIT + 2 * INQUIRY_PATIENCE
     failure = POST_LIMIT + worst_destroy(timeout) + inquiry + HOST_LINGER
     return success + failure + worst_release()

@@ -24,7 +24,7 @@ from .._base.background_call import BackgroundCall
 from .._base.clock import Clock
 from .._base.stop import Cause
 from .._report import Reason
-from .._world.messages import Action
+from .._store.messages import Action
 from . import processes
 from .stand_ins import StandIn
 

@@ -8,13 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 from .._base.system import System
+from .._context import Context
+from .._job.attachment import open_job
+from .._job.current import assemble
 from .._job.job import Job
 from .._job.options import Options
-from .._job.process import Process
 from .._torch.seam import Torch
 from .._torch.stores import WorldStore
 from .._torch.target import Kind, Target
-from .._world.context import Context
 
 
 def _nothing(*_: object, **__: object) -> None:
@@ -75,7 +76,8 @@ def _torch(group: _Group, store: WorldStore) -> Torch:
     idle = (
         "check_support leak try_to_bind current_device finalize_torchcomms release_extras "
         "close_gloo watch_groups watch_new_groups watch_async_saves watch_captures watch_init "
-        "stock_peer_waits clear_mesh_caches collectives_started synchronize device_is_dead"
+        "stock_peer_waits clear_mesh_caches collectives_started bind_for_reading "
+        "synchronize device_is_dead"
     )
     vars(torch).update(
         dict.fromkeys(idle.split(), _nothing),
@@ -120,13 +122,12 @@ class StandIn:
     ) -> None:
         self.rank, self.calls = rank, list[str]()
         torch = _torch(_Group(rank, size), _Store(store, self.calls, gate))
-        self.process = Process(Context(torch=torch, system=_system(rank)))
+        self.process = assemble(Context(torch=torch, system=_system(rank)))
         self._exits = exits
         self.job = Job(self.process, Options(), show=_nothing)
         world = self.process.world()
         assert world is not None and world.peers is not None
-        world.watched_for_stalls.set(None)  # That thread makes no requests, and only costs a turn.
-        self.process.open_job(self.job, _nothing)
+        open_job(self.process, self.job, _nothing)
         self.world, self.peers = world, world.peers
         self.told = _Times()
         self.world.stop.failure._alarms[self.told] = None  # type: ignore[index]

@@ -15,7 +15,7 @@ from .._base.ranks import named, pack
 from .._diagnosis.evidence import SYMPTOM, TIMEOUT
 from .._diagnosis.wording import ADVICE
 from .._errors import one_line
-from .._job.report_file import ATTEMPTS
+from .._job.reports import ATTEMPTS
 from .._report import Diagnosis
 from . import report_folder
 from .report_folder import Stored

@@ -18,7 +18,8 @@ from typing import Any
 from .._base import arguments as checks
 from .._base import spelling
 from .._base.timing import EXIT_TIMEOUT
-from .._job import runner, termination_log
+from .._job import runner
+from .._job.failure_files import checked_path
 from .._job.options import Options
 
 PREFIX = "NCCL_TEARDOWN_"
@@ -44,16 +45,16 @@ def _folder(name: str, text: str) -> Path:
 # Name: how to read it, its default, and its help.
 OPTIONS: dict[str, tuple[Callable[[str, str], Any], Any, str]] = {
     "teardown_timeout": (_seconds, Options.teardown_timeout, "seconds for the teardown itself"),
-    "peer_timeout": (_seconds, Options.peer_timeout, "seconds to wait for late ranks"),
-    "on_peer_failure": (_action, "exit", "'exit' soon, or 'report' when the script ends"),
-    "preempt_timeout": (_seconds, Options.preempt_timeout, "seconds after SIGTERM or a failure"),
+    "peer_timeout": (_seconds, Options.peer_timeout, "seconds for late ranks and slow work"),
+    "on_peer_failure": (_action, "exit", "'exit' once blocked, or 'report' when the script ends"),
+    "preempt_timeout": (_seconds, Options.preempt_timeout, "seconds for saves after SIGTERM"),
     "exit_timeout": (_seconds, EXIT_TIMEOUT, "seconds that the interpreter gets after a failure"),
     "stuck_exit_code": (_code, 0, "exit code of finished work whose teardown was stuck"),
     "report_dir": (_folder, None, "folder for each rank's report, as rank-N.json"),
     "wake_proxies": (_boolean, False, "wake NCCL's proxy threads to free faster"),
     "keep_watchdog": (_boolean, False, "leave torch's NCCL watchdog as it is"),
     "preempt_signals": (spelling.signals, Options.preempt_signals, "signals that mean preemption"),
-    "termination_log": (termination_log.checked_path, None, "file for the cause of a failure"),
+    "termination_log": (checked_path, None, "file for the cause of a failure"),
 }
 
 
@@ -118,8 +119,6 @@ def settings_from(
         if text is None:
             source, text = PREFIX + name.upper(), environment.get(PREFIX + name.upper()) or None
         values[name] = default if text is None else read(source, text)
-        if name == "preempt_timeout":
-            values["preempt_is_binding"] = text is not None
     own = {name: values.pop(name) for name in ("exit_timeout", "stuck_exit_code", "report_dir")}
     return runner.Settings(Options(**values), **own)
 

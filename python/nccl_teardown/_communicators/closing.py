@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from .. import _core
 from .._base.stop import Cause
+from .._context import current_context
 from .._errors import DEAD_CONTEXT, NcclResult
-from .._job import process
 from .._report import Outcome, Reason, Result
 
 
@@ -21,7 +21,7 @@ class Closing:
         self._name, self._mode, self._cause = name, mode, cause
         self._native = native
         self.wait = native.wait
-        process.current().watch_exit()
+        current_context().watch_exit()
         if cause is None:
             native.request_destroy(grace)
         else:

@@ -12,8 +12,8 @@ from .._base import library as libraries
 from .._base.arguments import Budget, Seconds
 from .._base.clock import Clock
 from .._base.stop import Cause
+from .._context import current_context
 from .._errors import NcclError, NcclResult
-from .._job import process
 from .._report import Report, Result, TextEnum, log_escalations
 from . import owners
 from .closing import Closing
@@ -69,8 +69,7 @@ class Communicator:
     def _wrap(cls, native: _core.Communicator, library: _core.Library, name: str) -> Communicator:
         self = object.__new__(cls)
         self._native, self._library, self.name = native, library, name
-        now = process.current()
-        now.communicators.add(self, now.jobs)
+        current_context().communicators.add(self)
         return self
 
     @classmethod
@@ -176,7 +175,7 @@ class Communicator:
 
     def _begin(self, mode: str, error: BaseException | None, grace: float) -> Closing:
         self._cause = self._cause or arguments.cause_to_abort(mode, error)
-        process.current().communicators.discard(self)
+        current_context().communicators.discard(self)
         return Closing(self._native, self.name, mode, self._cause, grace)
 
     def _abort_for(self, cause: Cause) -> Closing:

@@ -79,6 +79,25 @@ def _trouble(comm: dict[str, Any]) -> Diagnosis | None:
     return None
 
 
+def has_endless_work(*, all_have_finished: bool) -> bool:
+    """Whether this process has started a collective that can never end: a member has gone, or has
+    started fewer and is to start no more. Can block for ever."""
+    for comm in communicators() or ():
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            own = [rank for rank in comm["ranks"] if rank["pid"] == os.getpid()]
+            counts = [rank["collective_counts"] for rank in comm["ranks"]]
+            is_ahead = any(
+                int(theirs[name]) < int(count)
+                for rank in own
+                for name, count in rank["collective_counts"].items()
+                for theirs in counts
+            )
+            has_error = any(rank["status"]["async_error"] for rank in own)
+            if has_error or comm.get("missing_ranks") or (is_ahead and all_have_finished):
+                return True
+    return False
+
+
 def diagnose(listed: list[dict[str, Any]] | None) -> Diagnosis:
     """Culprits are ranks of the communicator that the summary names."""
     if listed is None:

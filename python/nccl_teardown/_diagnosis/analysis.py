@@ -53,10 +53,12 @@ class Absence:
 
 @dataclass(frozen=True)
 class Finding:
-    """`stuck` are ranks whose wait is proven never to end, which `Diagnosis` does not show."""
+    """`stuck` are ranks whose wait is proven never to end, which `Diagnosis` does not show.
+    `nobody_works` says that every rank has finished or is waiting for a peer."""
 
     diagnosis: Diagnosis
     stuck: frozenset[int] = frozenset()
+    nobody_works: bool = False
 
 
 def of_error(rank: int, origin: str, error: str) -> Diagnosis:
@@ -73,13 +75,6 @@ def analyse(evidence: Iterable[Evidence], absence: Absence) -> Finding:
         return _Analysis({one.rank: one for one in evidence}, absence).finding()
 
 
-def _is_held(one: Evidence) -> bool:
-    """Whether its thread is in torch.distributed or behind its device, and cannot get on alone.
-    DDP waits for its all-reduce in the backward pass."""
-    in_backward = bool(one.stack) and one.stack[-1].startswith("_engine_run_backward ")
-    return one.is_still and (bool(one.call) or one.device == "busy" or in_backward)
-
-
 class _Analysis:
     def __init__(self, evidence: dict[int, Evidence], absence: Absence) -> None:
         self._all, self._absence = dict(sorted(evidence.items())), absence
@@ -88,11 +83,15 @@ class _Analysis:
         self._origins = {**absence.origins, **{r: one.origin for r, one in evidence.items()}}
         self._graph = WaitGraph(self._all)
         self._awaited = self._graph.waits_for()
-        self._stuck: frozenset[int] = frozenset()
 
     def finding(self) -> Finding:
         steps = (self._own_error, self._dead, self._mismatch, self._waits, self._local, self._rest)
-        return Finding(next(found for step in steps if (found := step())), self._stuck)
+        stuck = self._graph.stuck()
+        for parties, _, is_stuck in self._mismatches():
+            stuck.update(*parties if is_stuck else ())
+        nobody_works = not self._silent and self._graph.nobody_works()
+        diagnosis = next(found for step in steps if (found := step()))
+        return Finding(diagnosis, frozenset(stuck), nobody_works)
 
     def _who(self, ranks: Collection[int]) -> str:
         return wording.who(ranks, self._origins)
@@ -158,7 +157,7 @@ class _Analysis:
                 for op in (op for op in state.operations if op.peer < 0 < op.number):
                     sizes = f" of {op.sizes}" if op.name in _SAME_SIZES else ""
                     calls[op.number][op.name + sizes].append(rank)
-                    unfinished[op.number] += not op.done and _is_held(self._all[rank])
+                    unfinished[op.number] += not op.done and self._all[rank].is_held
             if number := min((n for n, parties in calls.items() if len(parties) > 1), default=0):
                 group = next(iter(states.values()))
                 parties = sorted(calls[number].items(), key=lambda party: len(party[1]))
@@ -168,11 +167,10 @@ class _Analysis:
                 yield [r for _, r in parties], f"{told[0]} {place}, where {told[-1]}", is_stuck
 
     def _mismatch(self) -> Diagnosis | None:
-        for parties, text, is_stuck in self._mismatches():
+        for parties, text, _ in self._mismatches():
             # A collective in a `finally` differs from its peers' because of the exception.
             failed = [rank for party in parties for rank in party if self._all[rank].handling]
             if failed and any(set(party).isdisjoint(failed) for party in parties):
-                self._stuck = frozenset(failed if is_stuck else ())
                 return self._blocked_in_handler(sorted(failed), text)
             odd = [rank for party in parties[:-1] for rank in party]
             if len(odd) < len(parties[-1]):
@@ -274,8 +272,6 @@ class _Analysis:
         if kind is not Kind.UNEVEN:
             return self._blame(kind, ranks, state)
         wait = self._awaited[ranks[0]][0]
-        if not (wait.is_queued or self._silent):
-            self._stuck = frozenset(wait.waiters)
         if all(self._all[rank].phase == FINISHED for rank in wait.waiters):
             kind = Kind.SKIPPED
         if len(wait.waiters) == 1 < len(wait.absent):
@@ -288,8 +284,6 @@ class _Analysis:
         waits = list(dict.fromkeys(wait for rank in sorted(cycle) for wait in self._graph.of[rank]))
         story = "; ".join(wording.waiting(wait) for wait in waits[:_LONGEST_STORY])
         members = [self._all[rank] for rank in sorted(cycle)]
-        if all(map(_is_held, members)):
-            self._stuck = frozenset(cycle)
         if failed := [one.rank for one in members if one.handling]:
             return self._blocked_in_handler(failed, story)
         first = f"{named(cycle)} wait for each other"

@@ -3,6 +3,7 @@ place."""
 
 from __future__ import annotations
 
+import dis
 import os
 import re
 import sys
@@ -10,10 +11,11 @@ import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
 
-from .._errors import PeerFailedError, TeardownError, describe, exit_code, one_line
-from .._report import HookResult
+from .._base import interpreter
+from .._errors import PeerFailedError, TeardownError, describe, one_line
 from .evidence import CAUSE, LOST_WORK, SIGNAL, SYMPTOM, TIMEOUT
 
+# torch has no types for these, so its text is all there is.
 _TIMEOUT = re.compile(
     r"Timed out waiting|monitoredBarrier|(operation|Work) timed out|operation timeout"
     r"|wait timeout after|Socket Timeout|Timed out after"
@@ -22,6 +24,7 @@ _SYMPTOM = re.compile(
     r"^Dist(Network|Store)Error|remote process exited|NCCL Async Error|communicator was aborted"
     r"|Connection (closed|reset) by|gloo/transport|Application timeout caused pair closure"
 )
+_NAMES_A_BACKEND = re.compile(r"gloo|Gloo|NCCL|c10d")
 _NOT_THE_PROGRAMS = {"torch", "nccl_teardown", *sys.stdlib_module_names}
 _LONGEST_CHAIN = 8
 _LONGEST_STACK = 12
@@ -36,6 +39,26 @@ def chain(error: BaseException) -> Iterator[BaseException]:
             link = link.__cause__ or link.__context__
 
 
+def is_from_communication(error: BaseException) -> bool:
+    """Whether it came out of torch's communication, whatever its text says."""
+    if type(error).__module__.startswith("torch.distributed"):
+        return True
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if last is None or type(error) is not RuntimeError:
+        return False
+    if str(last.tb_frame.f_globals.get("__name__")).startswith("torch.distributed"):
+        return True
+    # A work's wait() and a backward pass raise from native code, under any frame.
+    was_raised = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    return not was_raised and bool(_NAMES_A_BACKEND.search(describe(error)))
+
+
+def _kind_of_text(text: str) -> str:
+    return TIMEOUT if _TIMEOUT.search(text) else SYMPTOM if _SYMPTOM.search(text) else CAUSE
+
+
 def _kind_of_one(error: BaseException) -> str:
     if isinstance(error, KeyboardInterrupt):
         return SIGNAL
@@ -43,38 +66,46 @@ def _kind_of_one(error: BaseException) -> str:
         return LOST_WORK
     if isinstance(error, PeerFailedError):
         return SYMPTOM
-    # The program's own connections, such as a loader's, raise OSError and the like.
-    is_torchs = isinstance(error, RuntimeError) or type(error).__module__.startswith("torch")
-    text = describe(error) if is_torchs else ""
-    return TIMEOUT if _TIMEOUT.search(text) else SYMPTOM if _SYMPTOM.search(text) else CAUSE
+    return _kind_of_text(describe(error)) if is_from_communication(error) else CAUSE
+
+
+def _wrapped_by(error: BaseException) -> BaseException | None:
+    """The error that this one only passes on. A later error of the program's own wraps nothing."""
+    earlier = error.__context__
+    if error.__cause__ is not None or earlier is None:
+        return error.__cause__
+    words = describe(earlier).partition(": ")[2][:80]
+    return (
+        earlier if isinstance(error, SystemExit) or (words and words in describe(error)) else None
+    )
 
 
 def classify(error: BaseException) -> tuple[str, BaseException]:
     """Its kind, and the link of its chain that shows it. Wrapping a symptom does not change it."""
-    kinds = ((_kind_of_one(link), link) for link in chain(error))
-    return next((found for found in kinds if found[0] != CAUSE), (CAUSE, error))
+    link: BaseException | None = error
+    for _ in range(_LONGEST_CHAIN):
+        if link is not None:
+            if (kind := _kind_of_one(link)) != CAUSE:
+                return kind, link
+            link = _wrapped_by(link)
+    return CAUSE, error
 
 
 def reads_as_cause(text: str) -> bool:
-    """For an error of which only its one line is left."""
+    """For a report file that has only the error's one line, and not its kind."""
     others = (
         r"(PeerFailed|Teardown|DiscardedWork|Aborted)Error|KeyboardInterrupt|SystemExit: (143|129)$"
     )
-    return bool(text) and not (
-        re.match(others, text) or _TIMEOUT.search(text) or _SYMPTOM.search(text)
-    )
-
-
-def is_own_loss(hook: HookResult) -> bool:
-    """Whether a hook that failed or overran did so for a reason of its own."""
-    if hook.status == "failed":
-        return reads_as_cause(hook.detail) and hook.detail != "it needs every rank"
-    return "had failed" not in hook.detail
+    return bool(text) and not re.match(others, text) and _kind_of_text(text) == CAUSE
 
 
 def is_own_failure(error: BaseException) -> bool:
-    is_control_flow = isinstance(error, StopIteration | StopAsyncIteration | GeneratorExit)
-    return bool(exit_code(error)) and not is_control_flow and classify(error)[0] == CAUSE
+    return interpreter.as_failure(error) is not None and classify(error)[0] == CAUSE
+
+
+def proves_failure(error: BaseException) -> bool:
+    """Whether communication has broken, so that catching `error` cannot bring its work back."""
+    return classify(error)[0] in (SYMPTOM, TIMEOUT, LOST_WORK)
 
 
 def frames_of(error: BaseException) -> list[tuple[FrameType, int]]:

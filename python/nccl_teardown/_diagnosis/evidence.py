@@ -62,7 +62,8 @@ class Evidence:
     phase: str = TRAINING
     stack: tuple[str, ...] = ()  # The training thread's, or its error's, innermost last.
     where: str = ""  # The innermost frame of that which is the program's own.
-    is_still: bool = False
+    is_still: bool = False  # Neither its thread nor its counts of finished operations have moved.
+    is_waiting: bool = False  # Whether that thread is known to wait for the device or a peer.
     # The call to torch.distributed that it is in, or that raised: its name, group and peer.
     call: str = ""
     call_group: str = ""
@@ -77,8 +78,14 @@ class Evidence:
     network_error: str = ""
     lost_save: str = ""
     lost_store: bool = False
+    freed: str = ""  # The keys of the last groups that it has torn down, with spaces between.
     all_groups: bool = True  # False if some were left out for their size.
     groups: tuple[GroupState, ...] = field(default=(), repr=False)
+
+    @property
+    def is_held(self) -> bool:
+        """Whether its thread is in torch.distributed or behind its device, and cannot get on."""
+        return self.is_still and (self.is_waiting or bool(self.call) or self.device == "busy")
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from .evidence import SYMPTOM, TIMEOUT, Evidence, GroupState, Operation
+from .evidence import FINISHED, SYMPTOM, TIMEOUT, Evidence, GroupState, Operation
 
 
 @dataclass(eq=False)
@@ -82,9 +82,10 @@ class WaitGraph:
         if not found and (oldest := self._oldest[one.rank]):
             first = (oldest[0].key, oldest[1].number)
 
-            def has_earlier_work(rank: int, _: GroupState) -> bool:
+            def has_earlier_work(rank: int, state: GroupState) -> bool:
                 theirs = self._oldest[rank]
-                return theirs is not None and (theirs[0].key, theirs[1].number) != first
+                is_past_it = all(op.done or op.number > first[1] for op in state.operations)
+                return not is_past_it and theirs is not None and theirs[0].key != first[0]
 
             if oldest[1].peer < 0:
                 yield self._wait(*oldest, "queued", has_earlier_work)
@@ -170,6 +171,35 @@ class WaitGraph:
             for rank in wait.absent:
                 awaited[rank].append(wait)
         return awaited
+
+    def stuck(self) -> set[int]:
+        """The ranks none of whose waits can ever end: each leads to a rank that has finished, or
+        round a cycle of ranks that are all held."""
+
+        def never_comes(rank: int, wait: Wait) -> bool:
+            if wait.is_queued or rank not in self.evidence:
+                return False
+            one, state = self.evidence[rank], self.states[wait.group.key].get(rank)
+            is_freed = state.is_being_freed if state else wait.group.key in one.freed.split()
+            return one.phase == FINISHED or is_freed
+
+        stuck = {rank for rank, one in self.evidence.items() if self.of[rank] and one.is_held}
+        waits = {wait for rank in stuck for wait in self.of[rank]}
+        hopeless = {w for w in waits if any(never_comes(rank, w) for rank in w.absent)}
+        while True:
+            endless = hopeless | {wait for wait in waits if not wait.absent.isdisjoint(stuck)}
+            if (kept := {r for r in stuck if endless.issuperset(self.of[r])}) == stuck:
+                return stuck
+            stuck = kept
+
+    def nobody_works(self) -> bool:
+        """Whether some ranks have finished, and each of the others is held and waits for a peer.
+        That proves nothing of a call such as new_group, which does not say for whom."""
+        return any(one.phase == FINISHED for one in self.evidence.values()) and all(
+            one.phase == FINISHED
+            or (one.is_held and bool(self.of[rank] or (one.call and not one.call_group)))
+            for rank, one in self.evidence.items()
+        )
 
     def deadlock(self, start: int) -> set[int]:
         """Ranks that `start` waits for, and that all wait for each other and for nobody else."""

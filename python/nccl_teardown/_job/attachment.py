@@ -1,62 +1,158 @@
-"""install() and uninstall(), and the patches that they share with the guard and the runner."""
+"""Who is in charge of the process: install(), the open jobs, and the patches that they share."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 from .._base.arguments import Seconds
 from .._base.patching import Function, Patches
-from . import patched_destroy, saves
+from .current import current
+from .known_saves import watch_known_saves
 from .options import Options
-from .process import Process, current
-from .side_exit import respond_to_breakage
+from .patched_destroy import patched_destroy_process_group
+from .process import OpenJob, Process
+from .saving import follow_signals, track_unasked
+from .supervisor import supervise
+
+_INTEGRATION = "integration "
+Patcher = Callable[[Patches], None]
 
 
-def torch_patches(process: Process) -> Callable[[Patches], None]:
+def torch_patches(process: Process) -> Patcher:
     """They look the Process up at each call, since the child of a fork inherits them."""
-    return functools.partial(_patch_torch, process)
 
+    def patch(patches: Patches) -> None:
+        torch = process.torch
+        torch.watch_groups(patches, patched_destroy_process_group, lambda: world_changed(current()))
+        torch.watch_async_saves(patches, _save_started)
+        torch.watch_captures(patches, lambda: current().torch.captures)
+        take_over_watchdog(process, patches, None)
+        watch_known_saves(patches)
+        patches.wrap(BaseProcess, "start", _start_process)
 
-def _patch_torch(process: Process, patches: Patches) -> None:
-    destroy = patched_destroy.destroy_process_group
-    process.torch.watch_groups(patches, destroy, lambda: current().world_changed())
-    process.torch.watch_async_saves(patches, _save_started)
-    process.torch.watch_captures(patches, lambda: current().torch.captures)
-    take_over_watchdog(process, patches, lambda: None)
-    patches.wrap(BaseProcess, "start", _start_process)
+    return patch
 
 
 def _start_process(original: Function, child: BaseProcess) -> None:
     process = current()
-    process.aftermath.writers.start(original, child, process.sigterm.signals())
-
-
-def take_over_watchdog(
-    process: Process, patches: Patches, expected: Callable[[], Options | None]
-) -> None:
-    """`expected` gives the options of a job that has yet to open."""
-
-    def make_group(make: Callable[[], Any]) -> Any:
-        now = current()
-        options = now.options or expected()
-        if options is None or options.keep_watchdog:
-            return make()
-        return now.make_watched_group(make, functools.partial(respond_to_breakage, now))
-
-    process.torch.watch_new_groups(patches, make_group)
+    process.exit.children.start(original, child, process.signals.chained)
 
 
 def _save_started(future: Any) -> None:
     if current().options is not None:
-        saves.track_unasked(future)
+        track_unasked(future)
 
 
-def install_with(options: Options, integrations: Mapping[str, Callable[[Patches], None]]) -> None:
-    process = current()
-    process.install(options, torch_patches(process), integrations)
+def take_over_watchdog(process: Process, patches: Patches, expected: Options | None) -> None:
+    """`expected` are the options of a job that has yet to open."""
+
+    def make_group(make: Callable[[], Any]) -> Any:
+        now = current()
+        options = now.options or expected
+        if options is None or options.keep_watchdog:
+            return make()
+        made, backends = now.torch.watchdogs.make_quietly(make)
+        if backends:
+            with now.lock:
+                now.context.watch_exit()
+                now.watchdog.take(backends)
+            supervise(now)
+        return made
+
+    process.torch.watch_new_groups(patches, make_group)
+
+
+def world_changed(process: Process) -> None:
+    """Call when torch has gained or lost its default group. A teardown's thread may call."""
+    if process.torch.world() is None:
+        process.torch.records.forget_world()
+        if (past := process.latest_world) is not None:
+            past.group_unregistered()
+    elif process.options is not None:
+        process.torch.clear_mesh_caches()
+        with process.lock:
+            _follow_charge(process)
+
+
+def _follow_charge(process: Process) -> None:
+    """Brings the patches, the monitor and the signals into line. For the holder of the lock."""
+    options = process.options
+    if options is None:
+        process.patches.undo(["torch"])
+        process.watchdog.tidy()
+        if process.latest_world is not None:
+            process.latest_world.withdraw()
+    elif world := process.world():
+        world.local.note_training_thread()
+        world.start_monitor(silence=2 * options.teardown_timeout)
+        for job in process.jobs:
+            job.note_world(world)
+    if options is not None:
+        process.exit.ends_hung_rank = options.on_peer_failure == "exit"
+    process.context.communicators.keepers = process.jobs
+    follow_signals(process)
+
+
+def _take_charge(process: Process, options: Options) -> None:
+    process.context.watch_exit()
+    _follow_charge(process)
+    if not options.keep_watchdog and (world := process.world()):
+        process.watchdog.warn_if_late(world.rank)
+
+
+def open_job(process: Process, job: OpenJob, patch_torch: Patcher) -> bool:
+    """False if another job is in charge. Only the runner's makes way for a second."""
+    with process.lock:
+        if process.job is not None and not process.job.owns_process:
+            return False
+        process.patches.apply({"torch": patch_torch})
+        process.let_go_of_past_world(wait=True)  # Its failure is not this job's.
+        process.saves.new_attempt()
+        termination_log = process.exit.termination_log
+        termination_log.path = job.options.termination_log or termination_log.path
+        if process.latest_world is None:
+            process.exit.new_attempt(None)
+        termination_log.new_attempt()
+        process.jobs += (job,)
+        try:
+            _take_charge(process, job.options)
+        except BaseException:
+            close_job(process, job)
+            raise
+        return True
+
+
+def close_job(process: Process, job: OpenJob) -> None:
+    with process.lock:
+        process.let_go_of_past_world(wait=True)
+        if (world := process.latest_world) and world.teardowns.has_freed_groups_registered():
+            # The patches must stay, or torch's own destroy would free these again.
+            process.installed = process.installed or job.options
+        process.jobs = tuple(other for other in process.jobs if other is not job)
+        process.context.communicators.release(job)
+        if process.options is None and not process.context.hurry.fatal_notice:
+            process.context.hurry.lapse()
+        _follow_charge(process)
+
+
+def add_integration(process: Process, name: str, patch: Patcher) -> None:
+    with process.lock:
+        process.patches.apply({_INTEGRATION + name: patch})
+
+
+def install_with(
+    options: Options, integrations: Mapping[str, Patcher], process: Process | None = None
+) -> None:
+    """Applies each integration once. If one cannot attach, nothing is changed."""
+    process = process or current()
+    with process.lock:
+        named = {_INTEGRATION + name: patch for name, patch in integrations.items()}
+        process.patches.apply({**named, "torch": torch_patches(process)})
+        process.installed = options
+        process.handover.resume()
+        _take_charge(process, options)
 
 
 def install(
@@ -68,8 +164,9 @@ def install(
 ) -> None:
     """Makes `torch.distributed.destroy_process_group` the bounded one, whoever calls it.
 
-    It still returns None, and raises AssertionError and ValueError where torch does. Saves from
-    `dcp.async_save` are tracked. Groups that are made later get our watchdog in place of torch's,
+    It still returns None, and raises AssertionError and ValueError where torch does. The common
+    saves are waited for, also at SIGTERM.
+    Groups that are made later get our watchdog in place of torch's,
     unless `keep_watchdog` is set. A second call only changes the options.
     """
     options = Options.checked(
@@ -83,4 +180,13 @@ def install(
 
 def uninstall() -> None:
     """Gives torch and the frameworks their own functions back. Harmless if nothing is installed."""
-    current().uninstall()
+    process = current()
+    if (world := process.latest_world) is not None:
+        world.teardowns.unregister_freed_groups()
+    with process.lock:
+        process.patches.undo(n for n in process.patches.names() if n.startswith(_INTEGRATION))
+        process.installed = None
+        _follow_charge(process)
+        if not process.jobs:
+            process.let_go_of_past_world(wait=False)
+            process.handover.disable()

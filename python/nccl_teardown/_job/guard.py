@@ -13,9 +13,9 @@ from typing import Any, Literal, TypeVar, cast
 
 from .._base.arguments import Seconds, Signals
 from .._report import Report
+from .current import current
 from .job import Job
 from .options import Options
-from .process import current
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -32,7 +32,8 @@ class Guard(contextlib.ContextDecorator):
         self._entries: list[tuple[int, Job]] = []  # With the thread that entered.
 
     def __enter__(self) -> Guard:
-        current().sigterm.raise_owed_exit()
+        if owed := current().owed_exits:
+            raise owed.pop()
         job = Job(current(), self._options)
         self._entries.append((threading.get_ident(), job))
         self.report = None
@@ -95,12 +96,15 @@ def guard(
 ) -> Guard:
     """Tears down the world however the block ends. A context manager, and a decorator.
 
-    On success it runs the hooks, waits up to `peer_timeout` for late ranks, and destroys. On an
-    exception it logs the traceback, tells the peers, lets local saves finish, and aborts; the
+    On success it runs the hooks, waits up to `peer_timeout` for late ranks and slow work, and
+    destroys. On an exception
+    it logs the traceback, tells the peers, lets local saves finish, and aborts; the
     exception goes on unchanged. If a peer fails, "report" raises PeerFailedError when the block
-    ends. "exit" ends the process: at once if it is blocked on communication, and otherwise after
-    `preempt_timeout`. After one of `preempt_signals`, all this fits in `preempt_timeout`. The
-    cause of a failure is also written to the file `termination_log`, if you name one.
+    ends. "exit" ends the process once it is blocked on communication, and after `peer_timeout` at
+    most. The cause of a failure is also written to the file `termination_log`, if you name one.
+
+    If one of `preempt_signals` comes and the program has no handler for it, the program stops where
+    it is. Its saves and "always" hooks get `preempt_timeout`, and it then dies of that signal.
 
     A collective that times out or has an error also ends the job, after its saves. That replaces
     torch's watchdog for the groups that are made inside the block, unless `keep_watchdog` is set.

@@ -2,50 +2,36 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import enum
-import functools
-import logging
-import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from .._base import arguments
-from .._base.background_call import BackgroundCall
-from .._base.clock import Latch
-from .._errors import TeardownError, exit_code, underlying
-from .._report import HookResult, Report, Result, log, lost_saves
-from .._world.request import Hooks, Request
+from .._base import arguments, timing
+from .._errors import TeardownError, underlying
+from .._report import HookResult, Result, lost_saves
+from .._teardown.request import Request
 from .._world.world import World
-from . import attachment
+from .attachment import close_job, open_job, torch_patches
 from .ending import end
-from .job_report import JobReport
 from .options import Options
 from .process import Process
-from .side_exit import end_process, wait_for_peer_failure
+from .reports import JobReport, ReportFile
+from .save_queue import Standing
+from .signals import stop_here
+from .supervisor import log_traceback
 
-
-def log_traceback(rank: int | None, error: BaseException) -> None:
-    text = "".join(traceback.format_exception(error)).rstrip()
-    log(logging.ERROR, rank, f"the job failed\n{text}")
+Show = Callable[[int | None, BaseException], object]
 
 
 class DiscardedWorkError(TeardownError):
     """The program ran to its end, but work that it had started did not."""
 
 
-class _Ender(enum.Enum):
-    BLOCK = enum.auto()
-    SIDE_THREAD = enum.auto()
-
-
 class Job:
-    """Belongs to the thread that opened it. Side threads call only to end it.
+    """Belongs to the thread that opened it. A side thread calls only to write its report.
 
-    The block can end, a peer can fail and SIGTERM can come, all at once. One compare-and-set
-    decides which of them ends the job. `owns_process` marks the runner's job, and `until_exit` any
-    other whose end begins the exit. `on_end` gets the final report and the error, also when the
-    process is ended from the side. `on_world` gets each world as it begins, and when it has new
-    evidence.
+    `owns_process` marks the runner's job, and `until_exit` any other whose end begins the exit.
+    `show` prints the error that ends it.
     """
 
     def __init__(
@@ -55,118 +41,157 @@ class Job:
         *,
         owns_process: bool = False,
         until_exit: bool = False,
-        show: Callable[[int | None, BaseException], object] = log_traceback,
-        on_end: Callable[[Report, BaseException | None], None] = lambda report, error: None,
-        on_world: Callable[[World], None] = lambda world: None,
-        on_exit_code: Callable[[int], None] = lambda code: None,
+        show: Show = log_traceback,
+        file: ReportFile | None = None,
     ) -> None:
         self.process, self.options, self.owns_process = process, options, owns_process
-        self._show, self._on_end, self._until_exit = show, on_end, until_exit or owns_process
-        self._record, self._on_world = JobReport(process), on_world
-        self.on_exit_code = on_exit_code
+        self.show, self.file, self._until_exit = show, file, until_exit or owns_process
+        self._record = JobReport(process)
         self.report = self._record.report  # Complete once the job has ended.
-        self._ender = Latch[_Ender]()
-        self._winding_down = self._left_to_atexit = False
+        self.is_ending, self._left_to_atexit = False, False
+        self.error: BaseException | None = None
+        self.in_doubt: BaseException | None = None  # An exception that may have ended the program.
 
-    def open(self, *, sigterm_needs_world: bool = False) -> bool:
+    def open(self) -> bool:
         """False if another job is in charge, and then this one does nothing."""
-        opened = self.process.open_job(self, attachment.torch_patches(self.process))
-        if opened and not sigterm_needs_world:
-            self.process.sigterm.add(self)
-        return opened
+        return open_job(self.process, self, torch_patches(self.process))
 
     @property
     def is_open(self) -> bool:
         """False in the child of a fork too."""
-        return self in self.process.jobs and self.process.is_current()
+        return self in self.process.jobs and self.process.is_current
 
-    # What the process and the SIGTERM handler call.
+    # The report.
 
     def note_world(self, world: World) -> None:
-        if self._record.note_world(world):
-            self._on_world(world)
-            if self.options.on_peer_failure == "exit":
-                wait = functools.partial(self._exit_on_peer_failure, world)
-                BackgroundCall(world.clock, "await-failure", wait)
-        self.process.sigterm.add(self)
+        if self._record.note_world(world) and self.file:
+            self.file.update(world)
 
-    def note_evidence(self, world: World) -> None:
-        self._on_world(world)
-
-    def note_hook(self, result: HookResult) -> None:
-        self._record.note_hook(result)
+    def note_evidence(self) -> None:
+        saves, is_due = (
+            self.process.saves,
+            self.process.signals.held or self.process.exit.has_begun.is_set,
+        )
+        saving = saves.under_way(self.process.clock.now(), queued=False) if is_due else []
+        if self.file:
+            self.file.update(self._record.world, [save.name for save in saving])
 
     def note_results(self, results: list[Result]) -> None:
         self._record.note_communicators(results)
 
-    def show_with(self, show: Callable[[int | None, BaseException], object]) -> None:
-        self._show = show
+    def note_exit_code(self, code: int) -> None:
+        if self.file:
+            self.file.note_exit_code(code)
 
-    def defers_exits(self) -> bool:
-        return self._winding_down or self._ender.is_set
+    def _conclude(self, error: BaseException | None, *, process_exits: bool = False) -> None:
+        self._record.complete(process_exits=process_exits)
+        if self.file:
+            self.file.finish(self.report, error)
 
-    def is_left_to_atexit(self) -> bool:
-        return self._left_to_atexit and not self._ender.is_set
+    def conclude_from_side(self, error: BaseException) -> None:
+        self._conclude(error, process_exits=True)
+        self.note_exit_code(self.process.exit.code())
 
     # The end of the block.
 
+    @contextlib.contextmanager
+    def _ending(self) -> Iterator[list[SystemExit]]:
+        """Gives the exits that the program's signal handlers ask for meanwhile."""
+        self.is_ending = True
+        try:
+            with self.process.signals.deferring_exits() as asked:
+                yield asked
+        finally:
+            self.is_ending = False
+
+    def _give_way_to_side_exit(self) -> None:
+        if self.process.exit.has_begun.is_set:
+            stop_here(self.process.clock)
+
     def run_hooks_before_exit(self) -> bool:
         """For a job that lasts until the exit. Returns whether the rest of its end can wait for
-        atexit, where the program's threads and handlers no longer need the groups."""
-        world = self.process.last_world()
+        atexit, where the program's threads and handlers no longer need the groups. Raises a failing
+        exit that a signal handler asks for."""
+        process, world = self.process, self.process.last_world()
         # If another thread is still training, only the saves are due.
-        early = self.process.job is not self or bool(world and world.trains_on_another_thread())
-        self._winding_down = True
-        try:
-            self.process.run_hooks(success=True, saves_only=early)
-        finally:
-            self._winding_down = False
-        self._left_to_atexit = not (self._lost() or self.process.sigterm.exit_asked_for())
+        trainer = None if world is None else world.local.training_thread()
+        trains_on = trainer not in (None, process.context.system.current_thread()) and not getattr(
+            trainer, "daemon", True
+        )
+        with self._ending() as asked:
+            self._give_way_to_side_exit()
+            process.run_saves(self._standing(), in_flight_only=process.job is not self or trains_on)
+        _raise_failing_exit(asked)
+        self._left_to_atexit = not self._lost()
         return self._left_to_atexit
 
     def finish(self, error: BaseException | None) -> None:
-        """Raises only if the block succeeded, and either the job did not or SIGTERM's handler asked
+        """Raises only if the block succeeded, and either the job did not or a signal handler asked
         for an exit meanwhile. Returns within `timing.worst_guard_exit`."""
         if not self.is_open:
             return
-        process, error = self.process, arguments.failure(error)
-        self._ender.set(_Ender.BLOCK)
+        process = self.process
+        self.error = error = arguments.failure(error)
         try:
-            if error is not None:
-                self._show_error(error)
-            if self._ender.value is _Ender.SIDE_THREAD:
-                process.clock.never().wait()  # That thread ends the process after the saves.
-            if error is not None:
-                self._fail(error)
-            else:
-                try:
-                    self._succeed()
-                except BaseException as late:
-                    error = late
-                    self._fail(late)
-                    raise
+            with self._ending() as asked:
+                if error is not None:
+                    self._show_error(error)
+                self._give_way_to_side_exit()
+                if error is not None:
+                    self._fail(error)
+                else:
+                    try:
+                        self._succeed(asked)
+                    except BaseException as late:
+                        self.error = error = late
+                        self._fail(late)
+                        raise
         finally:
-            asked = self._close(error)
-        if asked is not None and error is None:
-            raise asked
+            self._give_way_to_side_exit()
+            try:
+                self._conclude(error)
+            finally:
+                notice, self.error = process.context.hurry.notice.value, None
+                close_job(process, self)
+        if asked and error is None:
+            raise asked[-1]
+        if asked and notice:  # The exception goes on unchanged. If it is caught, the exit is owed.
+            process.owed_exits = asked[-1:]
+            process.exit.bound(notice.end.remaining() + timing.FINALIZE_LIMIT)
+
+    def finalize_program(self) -> None:
+        """The interpreter would run the program's finalizers later, when the world is gone."""
+        process = self.process
+        has_world = process.is_current and process.torch.world() is not None
+        if self.owns_process and has_world and not process.is_forked and process.saves.is_empty():
+            self.is_ending, was_ending = False, self.is_ending  # They are the program's own code.
+            process.context.system.finalize_program()
+            self.is_ending = was_ending
+
+    def _standing(self) -> Standing:
+        return Standing.SUCCEEDED if self.in_doubt is None else Standing.IN_DOUBT
 
     def _lost(self) -> list[HookResult]:
-        return self.process.exit.untold(lost_saves(self._record.hooks()))
+        return self.process.saves.untold(lost_saves(self._record.hooks()))
 
-    def _succeed(self) -> None:
+    def _succeed(self, asked: list[SystemExit]) -> None:
         process = self.process
-        process.run_hooks(success=True)
+        process.run_saves(self._standing())
         if lost := self._lost():
-            process.exit.excuse(self._record.hooks())
+            process.saves.excuse(self._record.hooks())
             raise TeardownError(f"not everything was saved: {'; '.join(map(str, lost))}")
-        self._raise_if_preempted()
+        _raise_failing_exit(asked)
+        if self._left_to_atexit:
+            self.finalize_program()
         if breakage := process.watchdog.breakage():
             world = process.last_world()
             raise (world and world.failure_elsewhere()) or TeardownError(breakage.cause.detail)
-        discarded = self._tear_down(None)
-        self._raise_if_preempted()
-        if (world := process.last_world()) and (failure := world.failure_elsewhere(wait=True)):
-            raise failure
+        discarded = self._tear_down(self.in_doubt, is_provisional=self.in_doubt is not None)
+        _raise_failing_exit(asked)
+        if (world := process.last_world()) is not None:
+            world.wait_for_outcome(timing.FATAL_NEWS)
+            if failure := world.failure_elsewhere():
+                raise failure
         if discarded := discarded or (world.discarded if world else ""):
             raise DiscardedWorkError(f"{discarded}, so the job has not succeeded")
         # With "report", nothing ends the ranks that are blocked, except the launcher after this.
@@ -174,33 +199,21 @@ class Job:
         if world is not None and reports and (summary := world.left_peers_blocked()):
             raise TeardownError(summary)
 
-    def _raise_if_preempted(self) -> None:
-        if (asked := arguments.failure(self.process.sigterm.exit_asked_for())) is not None:
-            raise asked
-
     def _show_error(self, error: BaseException) -> None:
-        # torchrun's SIGTERM can cut into the `finally` of an exception that nobody has seen yet.
-        shown = underlying(error) if self.process.sigterm.notice() else error
+        # A handler's exit can cut into the `finally` of an exception that nobody has seen yet.
+        shown = underlying(error) if self.process.context.hurry.notice.is_set else error
         if not isinstance(shown, SystemExit):
-            self._show(self.report.rank, shown)
+            self.show(self.report.rank, shown)
 
     def _fail(self, error: BaseException) -> None:
         process = self.process
         world = process.fail(error)
-        process.run_hooks(success=False)
+        process.run_saves(Standing.FAILED)
         # A peer's failure is on the stop signal already, and is the cause that the report gives.
-        if world is None or world.failure_elsewhere() is None:
-            self._tear_down(error)
-        elif self.owns_process and process.sigterm.would_have_killed(error):
-            # The launcher is waiting, and the exit frees everything. The abort only has to begin,
-            # so that no thread or atexit handler waits for the peers.
-            process.exit.skips_finalization = True
-            BackgroundCall(process.clock, "abort-world", lambda: self._tear_down(None))
-        else:
-            self._tear_down(None)
-        process.aftermath.wait_for_saves(world, exiting=self.owns_process)
+        self._tear_down(error if world is None or world.failure_elsewhere() is None else None)
+        process.exit.wait_for_saves(world, exiting=self.owns_process)
 
-    def _tear_down(self, error: BaseException | None) -> str:
+    def _tear_down(self, error: BaseException | None, *, is_provisional: bool = False) -> str:
         """Returns what work was lost, if any was."""
         options = self.options
         request = Request.checked(
@@ -210,56 +223,16 @@ class Job:
             error=error,
             peer_timeout=options.peer_timeout,
             wake_proxies=options.wake_proxies,
-            hooks=Hooks.DONE,
         )
-        before_atexit = self._until_exit and not self._left_to_atexit
         request = dataclasses.replace(
-            request, at_exit=self.owns_process, stay_registered=before_atexit
+            request,
+            is_provisional=is_provisional,
+            at_exit=self.owns_process,
+            stay_registered=self._until_exit and not self._left_to_atexit,
         )
-        return end(self.process, request, self).discarded
+        return end(self.process, request, self, runs_saves=False).discarded
 
-    def _close(self, error: BaseException | None) -> SystemExit | None:
-        process = self.process
-        try:
-            self._record.complete(process_exits=process.exit.skips_finalization)
-            self._on_end(self.report, error)
-        finally:
-            process.close_job(self)
-            notice = process.sigterm.notice()
-            asked = process.sigterm.remove(self)
-        if notice and asked and error is not None and error is not asked:
-            # The exception goes on unchanged. If it is caught, the exit must still come.
-            process.sigterm.owe_exit(asked, notice)
-        return asked
 
-    # Ends from a side thread.
-
-    def claim_end_from_side(self) -> bool:
-        """False if another thread is ending the job."""
-        return self._ender.set(_Ender.SIDE_THREAD)
-
-    def _exit_on_peer_failure(self, world: World) -> None:
-        process, seconds = self.process, self.options.preempt_timeout
-
-        def in_charge() -> bool:
-            return process.job is self and process.last_world() is world
-
-        error = wait_for_peer_failure(process, world, seconds, self._ender, in_charge)
-        if error is not None and self.claim_end_from_side():
-            process.exit.note(ending=1)
-            end_process(process, error)
-
-    def end_in_deadlock(self, error: BaseException) -> None:
-        """For a rank that can never get to let `error` out."""
-        if self.claim_end_from_side():
-            end_process(self.process, error, exit_code(error))
-
-    def end_for_sigterm(self, code: int, *, overdue: bool) -> None:
-        """Does not return, unless another thread is ending the job and there is time for that."""
-        if self.claim_end_from_side() or overdue:
-            end_process(self.process, SystemExit(code), code)
-
-    def conclude_from_side(self, error: BaseException) -> None:
-        self._record.complete(process_exits=True)
-        self._on_end(self.report, error)
-        self.on_exit_code(self.process.exit.code())
+def _raise_failing_exit(asked: list[SystemExit]) -> None:
+    if (failing := next(filter(arguments.failure, asked), None)) is not None:
+        raise failing

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .._base import arguments, spelling, timing
 from .._base.stop import PREEMPTING
-from .termination_log import checked_path
+from .failure_files import checked_path
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,6 @@ class Options:
     keep_watchdog: bool = False
     preempt_signals: tuple[signal.Signals, ...] = PREEMPTING
     termination_log: Path | None = None
-    # Whether preempt_timeout also ends a program whose SIGTERM handler has returned. Python would
-    # let it go on, so this holds only if the user gave the runner that limit.
-    preempt_is_binding: bool = False
 
     @classmethod
     def checked(

@@ -11,11 +11,14 @@ from typing import Any
 
 from .._base import interpreter, timing
 from .._base.patching import Function
+from .._diagnosis import errors
 from .._errors import PeerFailedError, TeardownError
-from .._world.request import Hooks, Request
+from .._teardown.request import Request
+from .current import current
 from .ending import end_for_caller
 from .options import Options
-from .process import Process, current
+from .process import Process
+from .save_queue import Standing
 
 
 @contextlib.contextmanager
@@ -30,49 +33,60 @@ def collecting(process: Process) -> Iterator[list[Any]]:
 
 
 def finish_saves(process: Process) -> None:
-    process.run_hooks(success=interpreter.handled_failure() is None, saves_only=True)
+    in_hand = interpreter.handled_failure() is not None
+    process.run_saves(Standing.IN_DOUBT if in_hand else Standing.WELL, in_flight_only=True)
 
 
-def tear_down(
+def tear_down_groups(
     process: Process,
     groups: Any,
     *,
     error: BaseException | None = None,
     within: float = timing.FOREVER,
     alone: bool = False,
+    is_restart: bool = False,
 ) -> None:
-    """Raises if the program must not go on with what it has."""
-    options, from_side = process.options or Options(), process.is_side_thread()
-    # A call during an exception may be all that keeps the peers from hearing of it.
-    patient = not from_side and interpreter.handled_failure() is None
-    brief = min(timing.EXCEPTION_GRACE, options.teardown_timeout / 2)
-    grace = brief if groups is not None and not (from_side or patient) else None
-    if alone and grace is not None:  # NCCL's destroy can wait for a peer that is blocked.
-        within = min(within, 2 * timing.EXCEPTION_GRACE)
+    """Raises if the program must not go on with what it has. `is_restart` is for a caller that has
+    a deadline of its own, and expects work to be lost."""
+    options, handled = process.options or Options(), interpreter.handled_failure()
+    # An exception in hand may be on its way out, and this call all that keeps the peers from it.
+    waits_for_peers = handled is None and not is_restart
+    waits_for_work = not (is_restart or error or (handled and errors.proves_failure(handled)))
+    grace = None
+    if groups is not None and handled is not None and not is_restart:
+        grace = min(timing.HANDLED_GRACE, options.teardown_timeout / 2)
+        if alone:  # NCCL's destroy can wait for a peer that is blocked.
+            within = min(within, 2 * timing.HANDLED_GRACE)
     request = Request.checked(
         process.torch,
         groups,
         timeout=options.teardown_timeout,
         grace=grace,
         error=error,
-        peer_timeout=options.peer_timeout if patient else None,
+        peer_timeout=options.peer_timeout if waits_for_peers else None,
         wake_proxies=options.wake_proxies,
-        hooks=Hooks.PUT_OFF if from_side else Hooks.RUN,
     )
     request = dataclasses.replace(
         request,
         budget=request.budget.within(within),
+        work_timeout=options.peer_timeout if waits_for_work else None,
         alone=alone and not request.whole_world,
         keep_gloo_open=True,
-        reprieve=brief if error is None else 0,
     )
-    ending = end_for_caller(process, request)
-    lost_to = ending.aborted_for_peer
+    # Another thread may be about to make a new world, so the hooks stay for the job's real end.
+    from_side, world = is_restart or process.is_side_thread(), process.world()
+    ending = end_for_caller(process, request, runs_saves=not from_side)
+    if from_side and request.whole_world:
+        is_well = handled is None and world is not None and not world.usable.has_failed
+        process.saves.leave_for_later(success=is_well and ending.report.clean)
+    lost_to, can_raise = ending.aborted_for_peer, handled is None and not from_side
     # A peer's failure alone is no reason to raise: the next line may be this rank's last save.
-    if patient and lost_to is not None and lost_to.rank is not None:
+    if can_raise and lost_to is not None and lost_to.rank is not None:
         raise PeerFailedError(lost_to.rank, lost_to.detail)
-    if patient and ending.discarded and process.job is not None:
+    if can_raise and ending.discarded and process.job is not None:
         raise TeardownError(f"{ending.discarded}, so its output must not be used")
+    if ending.discarded:
+        process.exit.note_discarded(ending.discarded, is_restart=not can_raise)
 
 
 def _is_called_by_torch(process: Process) -> bool:
@@ -84,7 +98,7 @@ def _is_called_by_torch(process: Process) -> bool:
     return process.torch.is_communicating(caller)
 
 
-def destroy_process_group(original: Function, group: Any = None) -> Any:
+def patched_destroy_process_group(original: Function, group: Any = None) -> Any:
     process = current()
     if process.world_is_inherited():
         return None
@@ -102,5 +116,5 @@ def destroy_process_group(original: Function, group: Any = None) -> Any:
         return None
     alone = doomed is not world
     del doomed, world  # The teardown's own thread is to drop the last reference.
-    tear_down(process, group, alone=alone)
+    tear_down_groups(process, group, alone=alone)
     return None

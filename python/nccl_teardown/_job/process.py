@@ -1,401 +1,179 @@
-"""The owner of all that the package keeps for one process. It is the only mutable global."""
+"""Holds all that the job layer keeps for one process."""
 
 from __future__ import annotations
 
 import contextvars
-import os
-import signal
+import dataclasses
 import threading
 import weakref
-from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, Protocol
 
-from .._base.background_call import BackgroundCall
 from .._base.clock import Latch
-from .._base.patching import Patches, PatchSets
-from .._base.stop import StopSignal
-from .._diagnosis.errors import is_own_loss
-from .._errors import describe, traceback_of, underlying
-from .._report import HookResult, Result, lost_saves
+from .._base.patching import PatchSets
+from .._base.stop import Cause, StopSignal
+from .._context import Context
+from .._errors import underlying
+from .._report import HookResult, Reason, Result
+from .._store.handover import Handover
 from .._torch.registries import Group
-from .._world.context import Context
-from .._world.handover import Handover
+from .._world.evidence import cause_of
 from .._world.world import World
-from .aftermath import Aftermath
-from .exit_status import ExitStatus
-from .exit_steps import ExitSteps
-from .hook_queue import HookQueue, Occasion
-from .hooks import Hook, Work
+from .exit import Exit
 from .options import Options
-from .signals import SigtermHandler
-from .stalls import StallWatch
-from .sweep import OpenCommunicators
-from .watchdog import Breakage, Watchdog
-
-_INTEGRATION = "integration "
+from .save_queue import Occasion, SaveQueue, Standing
+from .signals import Signals
+from .watchdog import Watchdog
 
 
 class OpenJob(Protocol):
-    """What the process needs from a guard's or the runner's job."""
+    """What the rest of the layer needs from a guard's or the runner's job."""
 
     options: Options
     owns_process: bool
+    is_ending: bool
+    error: BaseException | None  # The one with which it is ending.
 
     def note_world(self, world: World) -> None: ...
-    def note_evidence(self, world: World) -> None: ...
-    def note_hook(self, result: HookResult) -> None: ...
+    def note_evidence(self) -> None: ...
     def note_results(self, results: list[Result]) -> None: ...
-    def claim_end_from_side(self) -> bool: ...
-    def end_in_deadlock(self, error: BaseException) -> None: ...
     def conclude_from_side(self, error: BaseException) -> None: ...
 
 
 class Process:
-    """Any thread or signal handler may call. Only `run_hooks` waits for long.
+    """Any thread or signal handler may call. Only `run_saves` and `fail` wait.
 
-    The lock guards who is in charge: the jobs, the installed options and the patches. No teardown
-    thread takes it, so a signal handler that interrupts its holder can still tear down. The child
-    of a fork gets a Process of its own, which inherits only the patches and the options.
+    `lock` guards who is in charge: the jobs, the installed options and the patches. No teardown
+    thread takes it, so a signal handler that interrupts its holder can still tear down.
     """
 
     def __init__(self, context: Context) -> None:
         self.context, self.clock, self.torch = context, context.clock, context.torch
-        self.hooks = HookQueue(context, self._hook_ended, lambda s: self.aftermath.saves_changed(s))
-        self.exit = ExitStatus(context.system, self.hooks.not_run)
-        self.sigterm = SigtermHandler(
-            context,
-            self.exit,
-            self.device,
-            self.hooks.awaits_save,
-            self._has_failed,
-            self._code_for,
-        )
-        self.handover, self.watchdog = Handover(context), Watchdog(context)
-        self.communicators = OpenCommunicators()
-        self.aftermath: Aftermath = Aftermath(
-            context, self.hooks, self.exit, lambda: self.options, self.watchdog, self._log_path
-        )
+        self.saves, self.watchdog = SaveQueue(context), Watchdog(context)
+        self.signals, self.handover = Signals(context, self.saves), Handover(context)
+        self.exit = Exit(context, self.saves, self.watchdog)
+        self.lock, self.patches = threading.RLock(), PatchSets()
+        self.installed: Options | None = None
+        self.jobs: tuple[OpenJob, ...] = ()  # Outermost first: the runner's, and a guard's in it.
+        self.supervisors: dict[None, object] = {}  # It has an entry while that thread runs.
         # While a thread has a list here, the patched destroy adds subgroups to it and frees none.
         self.collected_groups = contextvars.ContextVar[list[Any] | None]("groups", default=None)
         # Set around a framework's clean-up by a caller that knows that the job has failed.
         self.known_failure = contextvars.ContextVar[BaseException | None]("failure", default=None)
-        self._lock = threading.RLock()
-        self._patches = PatchSets()
-        self._open_saves: dict[Work, Latch[bool]] = {}
-        self._installed: Options | None = None
-        self._jobs: tuple[OpenJob, ...] = ()
+        self.owed_exits: list[SystemExit] = []  # A handler's, which an exception kept back.
+        self.has_checkpoint_library = False  # One whose saves every rank takes part in.
+        self.watches_main_thread = Latch[None]()
+        self.main_thread_code: int | None = None
         self._worlds = weakref.WeakKeyDictionary[Group, World]()
-        self._last_world: World | None = None
-        self._inherited: Group | None = None
-        self._watches_exit, self._watches_main_thread = Latch[None](), Latch[None]()
-        self._exit_steps = ExitSteps(self, lambda: self._last_world)
-        self._is_current, self.is_forked = True, False
+        self.latest_world: World | None = None  # Unlike `last_world`, reading it changes nothing.
+        self.inherited: Group | None = None  # The parent's world, in the child of a fork.
+        self.is_current, self.is_forked = True, False
 
-    def is_current(self) -> bool:
-        """False for the parent's Process in the child of a fork."""
-        return self._is_current
+    @property
+    def job(self) -> OpenJob | None:
+        return jobs[-1] if (jobs := self.jobs) else None
 
-    def child(self) -> Process:
-        """The Process for the child of a fork."""
-        self._is_current = False
-        self.sigterm.restore()
-        self.aftermath.hide_signs()
-        child = Process(Context())
-        child._patches, child._installed = self._patches, self._installed
-        child._inherited, child.is_forked = self.torch.world(), True
-        child.handover.inherit(self.handover)
-        # The parent's connections and groups must not be closed by the child's garbage collector.
-        self.torch.leak(self)
-        return child
+    @property
+    def options(self) -> Options | None:
+        """None while nothing is guarded or installed, and then the patches do nothing."""
+        return self.installed if (job := self.job) is None else job.options
+
+    def may_be_rank(self) -> bool:
+        """False for a child, such as a pool's or a loader's worker, until it has a world or a guard
+        of its own."""
+        is_child = self.is_forked or self.context.system.is_multiprocessing_child()
+        return (
+            not is_child
+            or self.latest_world is not None
+            or any(not j.owns_process for j in self.jobs)
+        )
 
     # Worlds.
 
     def world_is_inherited(self) -> bool:
-        return self._inherited is not None and self.torch.world() is self._inherited
+        return self.inherited is not None and self.torch.world() is self.inherited
 
     def world(self) -> World | None:
         """The owner of torch's default group. None if there is none, or it is the parent's."""
         group = self.torch.world()
-        if group is None or group is self._inherited:
+        if group is None or group is self.inherited:
             return None
         world = self._worlds.get(group)
         if world is None:
-            made = World(self.context, self.handover, group, self)
-            world = self._worlds.setdefault(group, made)
-        if world is not (previous := self._last_world):
-            self._last_world = world
-            self.hooks.new_attempt()
-            self.aftermath.new_attempt(world)
+            world = self._worlds.setdefault(group, World(self.context, self.handover, group))
+        if world is not (previous := self.latest_world):
+            self.latest_world = world
+            self.signals.world = world if self.has_checkpoint_library else None
+            self.saves.new_attempt()
+            self.exit.new_attempt(world)
             if previous is not None:
                 previous.close(wait=False)
         return world
 
     def last_world(self) -> World | None:
-        """Also a world that is gone, while a job is open that may have to tell of its failure."""
-        return self.world() or self._last_world
+        """Also a world that is gone, while its failure may have to be told."""
+        return self.world() or self.latest_world
 
     def let_go_of_past_world(self, *, wait: bool) -> None:
-        past = self._last_world
-        if past is not None and not past.is_of(self.torch.world()):
-            self._last_world = None
+        past = self.latest_world
+        if past is not None and not past.local.is_of(self.torch.world()):
+            self.latest_world = self.signals.world = None
             past.close(wait=wait)
 
-    def stop_signal(self) -> StopSignal:
-        world = self.last_world()
-        return StopSignal(self.context.hurry) if world is None else world.usable
-
-    def device(self) -> int | None:
-        world = self.last_world()
-        return self.torch.current_device() if world is None else world.device()
-
     def is_side_thread(self) -> bool:
-        """Whether the caller is a restart or a watchdog, and not the thread that trains."""
-        world = self.last_world()
-        trains = world is not None and world.is_training_thread()
-        return not (trains or threading.current_thread() is threading.main_thread())
+        """Whether the caller is neither the main thread nor the one that trains."""
+        world, system = self.last_world(), self.context.system
+        trainer = None if world is None else world.local.training_thread()
+        return system.current_thread() not in (trainer, system.main_thread())
 
-    def world_changed(self) -> None:
-        """Call when torch has gained or lost its default group. A teardown's thread may call."""
-        if self.torch.world() is None:
-            self.torch.records.forget_world()
-            if (past := self._last_world) is not None:
-                past.group_unregistered()
-        elif self.options is not None:
-            self.torch.clear_mesh_caches()
-            self._supervise()
+    # Failures and saves.
 
-    def _supervise(self) -> None:
-        with self._lock:
-            options = self.options
-            if options is None:
-                if self._last_world is not None:
-                    self._last_world.withdraw()
-            elif world := self.world():
-                world.note_training_thread()
-                world.start_monitor(silence=2 * options.teardown_timeout)
-                for job in self._jobs:
-                    job.note_world(world)
-                if world.peers is not None and world.watched_for_stalls.set(None):
-                    watch = StallWatch(
-                        self.context, world, lambda: self.options is not None, self._deadlocked
-                    )
-                    BackgroundCall(self.clock, "stalls", watch.run)
+    def share_facts(self, world: World) -> None:
+        """Gives the world what only this layer knows, for its evidence."""
+        facts: dict[str, Any] = {}
+        if (breakage := self.watchdog.breakage()) is not None:
+            cause = breakage.cause
+            facts = {"gave_up": True} if cause.timed_out else {"network_error": cause.detail}
+        if lost := self.saves.own_losses():
+            facts["lost_save"] = str(lost[-1])[:300]
+        world.local.facts = facts
+        world.local.is_saving = self.saves.is_running() or bool(self.saves.blocks())
 
-    def _deadlocked(self, error: BaseException) -> None:
-        if (job := self.job) is not None:
-            job.end_in_deadlock(error)
-
-    def make_watched_group(
-        self, make: Callable[[], Any], respond: Callable[[Breakage], None]
-    ) -> Any:
-        """Calls `make()`, and takes over the watchdog's duty for the group that it gives."""
-        made, backends = self.torch.watchdogs.make_quietly(make)
-        if backends:
-            with self._lock:
-                self.watch_exit()
-                self.watchdog.take(backends, respond)
-        return made
-
-    # Failures.
-
-    def fail(self, error: BaseException, text: str | None = None) -> World | None:
-        """Tells the peers and the launcher that the job has failed here, unless it had before."""
-        world, error, notice = self.last_world(), underlying(error), self.sigterm.notice()
-        if notice and isinstance(error, SystemExit):
-            text = f"it got {notice.number.name}"
+    def fail(self, error: BaseException, cause: Cause | None = None) -> World | None:
+        """Tells the peers and the launcher that the job has failed here, unless it had before.
+        `cause` says why, if `error` does not."""
+        world, error, notice = self.last_world(), underlying(error), self.context.hurry.notice.value
+        by_signal = notice.number.name if notice and isinstance(error, SystemExit) else ""
         if world is not None:
-            world.note_error(error)
-            world.fail(text or describe(error), traceback=traceback_of(error))
-        self.aftermath.note_error(error)
+            self.share_facts(world)
+            world.evidence.note_error(error, by_signal)
+            if by_signal:
+                cause = Cause(Reason.ERROR, f"it got {by_signal}", world.rank)
+            world.fail(cause or cause_of(self.context, world.rank, error))
+            self.exit.follow_failure(world, is_guarded=self.options is not None)
+        self.exit.note_error(error)
         return world
 
-    def _has_failed(self) -> bool:
-        world = self._last_world
-        return world is not None and world.stop.has_failed
-
-    def _code_for(self, number: signal.Signals) -> int:
-        return 1 if self.aftermath.would_hide_culprits_code() else 128 + number
-
-    def _log_path(self) -> Path | None:
-        paths = [job.options.termination_log for job in self._jobs]
-        return next(filter(None, reversed(paths)), None)
-
-    def world_failed(self, world: World) -> None:
-        if world is self._last_world:
-            self.aftermath.world_failed(world)
-
-    def world_explained(self, world: World) -> None:
-        if world is self._last_world:
-            self.aftermath.note_diagnosis(world.inquiries.diagnosis())
-            for job in self._jobs:
-                job.note_evidence(world)
-
-    def is_saving(self) -> bool:
-        return self.hooks.is_running() or bool(self._open_saves)
-
-    def known_trouble(self) -> dict[str, Any]:
-        """Fields of this rank's evidence."""
-        known: dict[str, Any] = {}
-        if (breakage := self.watchdog.breakage()) is not None:
-            detail = breakage.cause.detail
-            known = {"gave_up": True} if "timed out" in detail else {"network_error": detail}
-        if lost := [hook for hook in self.exit.lost() if is_own_loss(hook)]:
-            known["lost_save"] = str(lost[-1])[:300]
-        return known
-
-    # Who is in charge.
-
-    @property
-    def jobs(self) -> tuple[OpenJob, ...]:
-        """Outermost first. There are two only for a guard inside the runner."""
-        return self._jobs
-
-    @property
-    def job(self) -> OpenJob | None:
-        return jobs[-1] if (jobs := self._jobs) else None
-
-    @property
-    def options(self) -> Options | None:
-        """None while nothing is guarded or installed, and then the patches do nothing."""
-        return self._installed if (job := self.job) is None else job.options
-
-    def open_job(self, job: OpenJob, patch_torch: Callable[[Patches], None]) -> bool:
-        """False if another job is in charge. Only the runner's makes way for a second."""
-        with self._lock:
-            if self._jobs and not self._jobs[-1].owns_process:
-                return False
-            self.apply_patches({"torch": patch_torch})
-            self.watch_exit()
-            self.let_go_of_past_world(wait=True)  # Its failure is not this job's.
-            self.hooks.new_attempt()
-            if self._last_world is None:
-                self.aftermath.new_attempt(None)
-            self._jobs += (job,)
-            self.aftermath.termination_log.new_attempt()
-            try:
-                self._take_charge(job.options)
-            except BaseException:
-                self.close_job(job)
-                raise
-            return True
-
-    def close_job(self, job: OpenJob) -> None:
-        with self._lock:
-            self.let_go_of_past_world(wait=True)
-            if (
-                self._last_world is not None
-                and self._last_world.teardowns.has_freed_groups_registered()
-            ):
-                # The patches must stay, or torch's own destroy would free these again.
-                self._installed = self._installed or job.options
-            self._jobs = tuple(other for other in self._jobs if other is not job)
-            self.communicators.job_closed(job)
-            self._unpatch_if_idle()
-
-    def install(
-        self,
-        options: Options,
-        patch_torch: Callable[[Patches], None],
-        integrations: Mapping[str, Callable[[Patches], None]],
-    ) -> None:
-        """Applies each integration once. If one cannot attach, nothing is changed."""
-        with self._lock:
-            named = {_INTEGRATION + name: patch for name, patch in integrations.items()}
-            self.apply_patches({**named, "torch": patch_torch})
-            self.watch_exit()
-            self._installed = options
-            self.handover.resume()
-            self._take_charge(options)
-
-    def _take_charge(self, options: Options) -> None:
-        self._supervise()
-        if not options.keep_watchdog and (world := self.world()):
-            self.watchdog.warn_if_late(world.rank)
-
-    def add_integration(self, name: str, patch: Callable[[Patches], None]) -> None:
-        self.apply_patches({_INTEGRATION + name: patch})
-
-    def uninstall(self) -> None:
-        if (world := self._last_world) is not None:
-            world.teardowns.unregister_freed_groups()
-        with self._lock:
-            self._patches.undo(n for n in self._patches.names() if n.startswith(_INTEGRATION))
-            self._installed = None
-            self._unpatch_if_idle()
-            if not self._jobs:
-                self.handover.disable()
-
-    def apply_patches(self, makers: Mapping[str, Callable[[Patches], None]]) -> None:
-        with self._lock:
-            self._patches.apply(makers)
-
-    def _unpatch_if_idle(self) -> None:
-        if self.options is None:
-            self._patches.undo(["torch"])
-            self.watchdog.tidy()
-            self._supervise()
-
-    # Hooks.
-
-    def add_hook(self, work: Work) -> Hook:
-        self.watch_exit()
-        if self._watches_main_thread.set(None):
-            self.context.system.when_main_thread_ends(self._exit_steps.main_thread_ended)
-        return self.hooks.add(work)
-
-    def add_open_save(self, work: Work, outcome: Latch[bool]) -> Callable[[], None]:
-        """For a save that the program is making now. Returns what to call when that has ended."""
-        hook = self.add_hook(work)
-        self._open_saves[work] = outcome
-
-        def ended() -> None:
-            outcome.set(True)
-            self._open_saves.pop(work, None)
-            hook.remove()
-
-        return ended
-
-    def abandon_saves_of(self, blocked: threading.Thread) -> None:
-        for work, outcome in tuple(self._open_saves.items()):
-            if work.thread is blocked:
-                outcome.set(False)
-
-    def run_hooks(self, *, success: bool, **how: bool) -> list[HookResult]:
-        """`how` holds the other fields of an Occasion."""
-        self.sigterm.notice()
-        if not how.get("saves_only") and (breakage := self.watchdog.breakage()):
-            self.stop_signal().fail(breakage.cause)
-        if success and self.hooks.may_need_peers() and (world := self.world()):
+    def run_saves(
+        self, standing: Standing, *, in_flight_only: bool = False, bare: bool = False
+    ) -> list[HookResult]:
+        world = self.last_world()
+        if world is None:
+            stop, device = StopSignal(self.context.hurry), self.torch.current_device()
+            return self.saves.run(Occasion(standing, stop, device, list, in_flight_only, bare))
+        if not in_flight_only and (breakage := self.watchdog.breakage()):
+            world.usable.fail(breakage.cause)
+        if standing is not Standing.FAILED and self.saves.may_need_peers():
             world.listen_for_failures()
-        patience = (self.options or Options()).preempt_timeout
-        return self.hooks.run(Occasion(success, self.stop_signal(), self.device(), patience, **how))
-
-    def _hook_ended(self, result: HookResult) -> None:
-        if lost_saves([result]):
-            self.exit.note_lost(result)
-        for job in self._jobs:
-            job.note_hook(result)
-
-    def watch_exit(self) -> None:
-        """Call before starting anything that might still be stuck at exit."""
-        if self._watches_exit.set(None):
-            self.context.system.at_exit(
-                self._exit_steps.run_last_hooks, self._exit_steps.after_atexit
-            )
-
-
-_process = Process(Context())
-
-
-def current() -> Process:
-    return _process
-
-
-def _after_fork() -> None:
-    global _process
-    _process = _process.child()
-
-
-# At import, because a fork can come before the first call. It does nothing in this process.
-os.register_at_fork(after_in_child=_after_fork)
+        device, targets = world.local.device(), world.local.targets
+        occasion = Occasion(standing, world.usable, device, targets, in_flight_only, bare)
+        results = self.saves.run(occasion)
+        is_in_doubt = world.usable.has_failed and not world.usable.proven_failure
+        if (
+            standing is Standing.SUCCEEDED
+            and is_in_doubt
+            and not in_flight_only
+            and self.saves.may_need_peers()
+        ):
+            world.wait_for_outcome((self.options or Options()).peer_timeout)
+            return self.saves.run(dataclasses.replace(occasion, stop=world.stop))
+        return results

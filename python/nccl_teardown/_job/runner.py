@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import multiprocessing.process
 import multiprocessing.spawn
 import sys
@@ -11,15 +12,17 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from .._base import timing
+from .._base import arguments, interpreter, timing
 from .._base.patching import Function, Patches
-from .._errors import exit_code
-from . import attachment
-from .job import Job
-from .lifetime import Lifetime
+from .._errors import PeerFailedError, exit_code
+from .._report import log
+from .attachment import torch_patches
+from .current import current
+from .job import DiscardedWorkError, Job, Show
 from .options import Options
-from .process import current
-from .report_file import ReportFile
+from .reports import ReportFile
+from .shutdown import leave
+from .supervisor import log_traceback
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Settings:
 def run(main: Callable[[], object], settings: Settings) -> None:
     """Runs `main` as the process's whole program. Raises what it raised, already printed."""
     _prepare(settings)
-    current().aftermath.is_launched = True
+    current().exit.is_launched = True
     job = _job(settings, _show, mark_start=True)
     job.open()
     lifetime = _lifetime(job, settings)
@@ -48,29 +51,19 @@ def run(main: Callable[[], object], settings: Settings) -> None:
     if job.is_open and not isinstance(error, SystemExit):
         if (chosen := _show(None, error)) is not None:
             chosen.__context__, error = error, chosen
-        job.show_with(lambda rank, error: None)
+        job.show = lambda rank, error: None
         sys.excepthook = lambda *_: None
     lifetime.main_ended(error, exit_code(error))
     raise error
 
 
-def _job(
-    settings: Settings, show: Callable[[int | None, BaseException], object], *, mark_start: bool
-) -> Job:
+def _job(settings: Settings, show: Show, *, mark_start: bool) -> Job:
     """A child of multiprocessing leaves its mark only once it has a world, since RANK is
     inherited."""
     file = ReportFile(settings.report_dir)
     if mark_start:
         file.mark_start()
-    return Job(
-        current(),
-        settings.options,
-        owns_process=True,
-        show=show,
-        on_end=file.finish,
-        on_world=file.note_world,
-        on_exit_code=file.note_exit_code,
-    )
+    return Job(current(), settings.options, owns_process=True, show=show, file=file)
 
 
 def _lifetime(job: Job, settings: Settings) -> Lifetime:
@@ -131,8 +124,10 @@ def _prepare(settings: Settings) -> None:
         patches.wrap(multiprocessing.process.BaseProcess, "_bootstrap", bootstrap)
 
     process = current()
-    torch_patches = attachment.torch_patches(process)
-    process.apply_patches({"multiprocessing": patch_multiprocessing, "torch": torch_patches})
+    with process.lock:
+        process.patches.apply(
+            {"multiprocessing": patch_multiprocessing, "torch": torch_patches(process)}
+        )
     process.handover.enable(across_restarts=True)
 
 
@@ -146,7 +141,7 @@ def _run_child(bootstrap: Callable[[], int], child: Any, settings: Settings) -> 
     def run() -> None:
         # The object is as it was while the child works, since that may pickle it.
         setattr(child, "run", main) if had_own else delattr(child, "run")
-        job.open(sigterm_needs_world=True)
+        job.open()
         lifetimes.append(_lifetime(job, settings))
         try:
             main()
@@ -157,8 +152,69 @@ def _run_child(bootstrap: Callable[[], int], child: Any, settings: Settings) -> 
 
     child.run = run
     code = bootstrap()  # It returns once the child's threads have ended.
-    if not (lifetimes and process.is_forked and process.is_current()):
+    if not (lifetimes and process.is_forked and process.is_current):
         return code  # A spawned child goes on to atexit.
     lifetimes[0].finish()
-    process.aftermath.before_exit()
+    leave(process)
     return code or process.exit.code_in_place_of_0()
+
+
+class Lifetime:
+    """Ends `job` on the way out, where the only way left to report a failure is the exit code.
+
+    After a success the groups stay until the program's other threads and the atexit handlers that
+    were registered after this have ended, because those may still use them. For the main thread.
+    """
+
+    def __init__(
+        self, job: Job, *, exit_timeout: float = timing.EXIT_TIMEOUT, stuck_code: int = 0
+    ) -> None:
+        self._job, self._exit_timeout, self._stuck_code = job, exit_timeout, stuck_code
+        self._process, self._exit = job.process, job.process.exit
+        self._code: int | None = None
+        self._process.context.system.at_exit(self._at_exit, lambda: None)
+
+    def main_ended(self, error: BaseException | None, code: int | None) -> None:
+        """Call when the program's main function has ended, with the error that it met.
+
+        `code` is the exit code that the program has chosen, or None if that is not known.
+        """
+        job, error, self._code = self._job, arguments.failure(error), code
+        if not job.is_open:
+            return
+        if code:
+            self._exit.note(program=code)
+        can_wait = False
+        if error is None:
+            try:
+                can_wait = job.run_hooks_before_exit()
+            except BaseException as interruption:  # From a signal handler. Nobody else will see it.
+                error = interruption
+                job.show = log_traceback
+                self._exit.note(ending=exit_code(error))
+        if not can_wait:
+            self.finish(error)
+
+    def _at_exit(self) -> None:
+        # After a failure the groups have been aborted, but are still registered.
+        self.finish() if self._job.is_open else self._job.finalize_program()
+
+    def finish(self, error: BaseException | None = None) -> None:
+        """A forked child of multiprocessing must call this, since it skips atexit."""
+        job = self._job
+        if not job.is_open:
+            return
+        try:
+            job.finish(error)
+        except BaseException as late:
+            if not isinstance(late, PeerFailedError | SystemExit):  # Those have been named.
+                log(logging.ERROR, job.report.rank, str(late) or type(late).__name__)
+            stuck = isinstance(late, DiscardedWorkError) and not job.report.released
+            self._exit.note(ending=(self._stuck_code if stuck else 0) or exit_code(late))
+        if not self._process.signals.chained:
+            self._exit.keep_code_low()
+        self._exit.note(program=self._code, leaked=0 if job.report.released else self._stuck_code)
+        job.note_exit_code(self._exit.code(program=self._code or 0))
+        is_rank = job.report.rank is not None or not interpreter.is_multiprocessing_child()
+        if is_rank and self._exit.code(program=self._code or 0, unsaved=False, leaked=0):
+            self._exit.bound(self._exit_timeout)

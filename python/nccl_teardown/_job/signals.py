@@ -1,341 +1,227 @@
-"""Preemption: the program's handler still runs, and the end comes in time if it cannot."""
+"""Puts one handler in front of the program's own, for each signal that asks a job to end.
+
+A program's handler runs as it would without us, only not in the middle of a save. A program that
+has none stops where it is, and the supervisor ends the process. Nothing is raised into it.
+"""
 
 from __future__ import annotations
 
-import logging
-import os
+import contextlib
+import functools
 import signal
+import sys
 import threading
-from collections.abc import Callable
+import traceback
+from collections.abc import Iterator
 from types import FrameType
-from typing import Protocol
+from typing import Any, NoReturn
 
 from .. import _core
 from .._base import timing
 from .._base.background_call import BackgroundCall
-from .._base.clock import Deadline, Latch
-from .._base.patching import Function, Patches, PatchSets
+from .._base.clock import Clock, Deadline
+from .._base.patching import Function, Patches
 from .._base.stop import Notice, interruption
-from .._errors import describe, exit_code
-from .._report import log
-from .._world.context import Context
-from .exit_status import ExitStatus
-from .holds import Holds
-from .options import Options
-from .signal_chain import SignalChain
+from .._base.threads import Place
+from .._context import Context
+from .._errors import exit_code
+from .._world.world import World
+from .save_queue import SaveQueue
 
 
-class Preemptible(Protocol):
-    """What the handler needs from a job."""
+class Signals:
+    """The Process owns it. `follow` acts only on the main thread, and any thread may call the rest.
 
-    options: Options
-
-    def defers_exits(self) -> bool: ...
-    def is_left_to_atexit(self) -> bool: ...
-    def end_for_sigterm(self, code: int, *, overdue: bool) -> None: ...
-
-
-class SigtermHandler:
-    """The Process owns it. It chains the program's handler, also one that is set later.
-
-    `add` is for the main thread. The innermost job's `preempt_timeout` holds, for the signals of
-    every open job. The handler only sets
-    the hurry and calls the program's handler. Python runs handlers on the main thread alone, so a
-    watcher takes over when that thread is blocked in native code, and asks the job to end.
+    While a signal is chained, the program sees and sets only its own handler. One that it ignores
+    stays ignored. A native handler notes each arrival, also while Python cannot run.
     """
 
-    def __init__(
-        self,
-        context: Context,
-        exit_status: ExitStatus,
-        device: Callable[[], int | None],
-        awaits_save: Callable[[], bool],
-        has_failed: Callable[[], bool],
-        code_for: Callable[[signal.Signals], int],
-    ) -> None:
-        self._has_failed, self._code_for = has_failed, code_for
-        self._context, self._clock, self._hurry = context, context.clock, context.hurry
-        self._exit, self._device, self._awaits_save = exit_status, device, awaits_save
-        self._jobs: list[Preemptible] = []
-        self._chain = SignalChain(self._handle, self._tell_native_timer)
-        self._patches = PatchSets()
-        self._handled, self._removed = Latch[None](), Latch[None]()
-        self._side_call: BackgroundCall[None] | None = None
-        self._called_from_side: int | None = None  # The signal for which that was done.
-        self._handed_back = False
-        self._signal_mask: set[int | signal.Signals] = set()
-        self._holds, self._held = Holds(self._clock), dict[int, None]()
-        self._paused = Latch[None]()  # Interrupts the watcher when a hold begins.
-        self._injected: list[BaseException] = []
-        self._carrier = signal.SIGTERM  # The signal that wakes the main thread for that.
-        # The exit that the signal asked for. A job that is ending keeps it here until it is done.
-        self._asked: SystemExit | None = None
-        self._owed: list[SystemExit] = []
+    def __init__(self, context: Context, saves: SaveQueue) -> None:
+        self._context, self._clock, self._hurry, self._saves = (
+            context,
+            context.clock,
+            context.hurry,
+            saves,
+        )
+        self._patches = Patches()
+        self._set_handler: Function = signal.signal
+        self._get_handler: Function = signal.getsignal
+        self.chained: frozenset[signal.Signals] = frozenset()
+        self._theirs: dict[int, Any] = {}  # Also of one that is no longer chained, but in hand.
+        self._limit = timing.PREEMPT_TIMEOUT
+        self.held: dict[signal.Signals, None] = {}  # They have come, and wait for a save.
+        self.world: World | None = None  # Set once its ranks may make checkpoints together.
+        self._joining: tuple[int, Deadline] | None = None  # A checkpoint that a peer has begun.
+        self._deferrals: list[list[SystemExit]] = []
 
-    def add(self, job: Preemptible) -> None:
-        if job in self._jobs or not self._context.system.can_handle_signals():
-            return
-        if self._jobs:
-            self._jobs = [*self._jobs, job]
-            self._follow_jobs()
-            return
-        self._handled, self._removed, self._asked = Latch(), Latch(), None
-        self._side_call, self._signal_mask = None, signal.pthread_sigmask(signal.SIG_BLOCK, ())
-        self._jobs = [job]
-        self._chain.install()
-        self._follow_jobs()
-        removed = self._removed
-        BackgroundCall(self._clock, "sigterm", lambda: self._watch(removed))
+    # The chain.
 
-    def remove(self, job: Preemptible) -> SystemExit | None:
-        """Returns the exit that the signal asked for while the job was open, if it did."""
-        if job not in self._jobs:
-            return None
-        if self._jobs == [job]:
-            self.restore()
-            for number in self._chain.theirs:
-                _core.acknowledge_signal(number)
-            self._hurry.lapse()
-        else:
-            self._jobs = [other for other in self._jobs if other is not job]
-            self._follow_jobs()
-        return self._asked
+    def follow(self, wanted: set[signal.Signals], preempt_timeout: float) -> None:
+        """Chains exactly these."""
+        self._limit = preempt_timeout
+        if self._context.system.can_handle_signals() and wanted != self.chained:
+            if not self.chained:
+                self._patches.undo()
+                self._set_handler, self._get_handler = signal.signal, signal.getsignal
+                self._patches.wrap(signal, "signal", self._signal)
+                self._patches.wrap(signal, "getsignal", self._getsignal)
+            for number in self.chained - wanted:
+                self._unchain(number)
+            for number in wanted - self.chained:
+                if (
+                    theirs := signal.getsignal(number)
+                ) is not None:  # One from C cannot be chained.
+                    self._chain(number, theirs)
+            if not self.chained:
+                self._patches.undo()
+        self.tell_native_timer()
 
-    def signals(self) -> set[signal.Signals]:
-        return {number for job in self._jobs for number in job.options.preempt_signals}
+    def _chain(self, number: signal.Signals, theirs: Any) -> None:
+        self._theirs = {number: theirs, **self._theirs}  # The signal may come at once.
+        self._set_handler(number, theirs if theirs == signal.SIG_IGN else self._handle_signal)
+        self._theirs, self.chained = {**self._theirs, number: theirs}, self.chained | {number}
+        self.tell_native_timer()
 
-    def _follow_jobs(self) -> None:
-        if self._context.system.can_handle_signals():
-            self._chain.follow(self.signals())
-        self._tell_native_timer()
+    def _unchain(self, number: signal.Signals) -> None:
+        self.chained -= {number}
+        if self._get_handler(number) == self._handle_signal:
+            self._set_handler(number, self._theirs[number])
+        self._theirs[number] = signal.SIG_IGN  # So that the program's handler can be collected.
+        _core.forget_signal(number)
+        if self.held.pop(number, False) is None:
+            signal.raise_signal(number)
+
+    def _signal(self, original: Function, signalnum: int, handler: Any) -> Any:
+        valid = callable(handler) or handler in (signal.SIG_DFL, signal.SIG_IGN)
+        if signalnum not in tuple(self.chained) or not valid:
+            return original(signalnum, handler)
+        previous = self._theirs[signalnum]
+        self._chain(signal.Signals(signalnum), handler)
+        return previous
+
+    def _getsignal(self, original: Function, signalnum: int) -> Any:
+        handler = original(signalnum)
+        return self._theirs[signalnum] if handler == self._handle_signal else handler
+
+    def _is_fatal(self, number: int) -> bool:
+        return bool(self._theirs.get(number, signal.SIG_DFL) == signal.SIG_DFL)
 
     def has_own_handler(self) -> bool:
         """Whether the program has asked to see a launcher's SIGTERM, or to ignore it."""
-        return self._chain.theirs.get(signal.SIGTERM, signal.SIG_DFL) is not signal.SIG_DFL
+        return signal.SIGTERM in self.chained and not self._is_fatal(signal.SIGTERM)
 
-    def restore(self) -> None:
-        """Also for the child of a fork, which must die of SIGTERM as it would without us."""
-        if self._jobs:
-            self._removed.set(None)
-            self._paused.set(None)
-            self._chain.restore(can_set_handlers=self._context.system.can_handle_signals())
-            self._patches.undo(["loaders"])
-            self._jobs = []
-
-    def exit_asked_for(self) -> SystemExit | None:
-        return self._asked if self._jobs else None
-
-    def would_have_killed(self, error: BaseException) -> bool:
-        """Whether `error` stands for a signal that, without us, ends the process on the spot."""
-        notice = self._hurry.notice.value
-        is_ours = notice is not None and not callable(self._chain.theirs[notice.number])
-        return is_ours and error is self._asked
-
-    def owe_exit(self, asked: SystemExit, notice: Notice) -> None:
-        """For an exit that another exception kept from being raised. It comes when the program
-        enters a guard again, or else at the notice's end."""
-        self._owed = [asked]
-        self._bound_exit(notice)
-
-    def raise_owed_exit(self) -> None:
-        if self._owed:
-            raise self._owed.pop()
-
-    def notice(self) -> Notice | None:
-        """What the signal leaves, if it has come. Sets the hurry, if nobody has yet."""
-        jobs = self._jobs
-        if self._injected or self.is_held():
-            return None
-        if jobs and (number := self._signal_that_came()):
-            limit, age = jobs[-1].options.preempt_timeout, _core.signal_age(number)
-            end = self._clock.after(limit - min(age, self._holds.seconds_since_last()))
-            reserve = min(limit * timing.ABORT_SHARE, timing.ABORT_RESERVE)
-            self._hurry.notice.set(Notice(end.shifted(-reserve), end, number))
-        return self._hurry.notice.value
-
-    def _signal_that_came(self) -> signal.Signals | None:
-        """Of several, the first that ends the process, or else the first."""
-        came = [number for number in self._chain.chained if _core.signal_age(number) >= 0]
-        return max(came, key=lambda n: (self._is_fatal(n), _core.signal_age(n)), default=None)
+    def tell_native_timer(self) -> None:
+        """Says how long a fatal signal may wait for the GIL. Call when the saves have changed."""
+        limit = self._limit + max((block.remaining() for block in self._saves.blocks()), default=0)
+        if self._saves.is_empty():
+            limit = min(limit, timing.SIGNAL_WITHOUT_PYTHON)
+        for number in self.chained:
+            is_fatal = self._is_fatal(number)
+            _core.watch_signal(number, limit if is_fatal else timing.FOREVER, is_fatal)
 
     # Saves.
 
-    def is_held(self) -> bool:
-        return self._holds.remaining() > 0
+    def _is_held(self, number: signal.Signals) -> bool:
+        if self._hurry.fatal_notice is not None:
+            return False
+        if any(block.holds_signals for block in self._saves.blocks()):
+            return True
+        joining, world = self._joining, self.world
+        return bool(
+            joining and world and world.checkpoints < joining[0] and not joining[1].passed()
+        )
 
-    def hold(self, until: Deadline) -> Callable[[], None]:
-        """Keeps the signal back, and stops its clock if it has come. Returns what ends the hold."""
-        token = object()
-        self._holds.add(token, until)
-        self._hurry.lapse()
-        self._paused.set(None)
-        self._tell_native_timer()
-        limit = self._jobs[-1].options.preempt_timeout if self._jobs else timing.PREEMPT_TIMEOUT
-        self._exit.postpone(until.remaining() + limit)
-
-        def release() -> None:
-            self._holds.remove(token)
-            self._tell_native_timer()
-
-        return release
+    def _look_for_checkpoint(self, number: signal.Signals) -> None:
+        """If a peer has begun a checkpoint, it is whole only with this rank's part."""
+        if (world := self.world) and world.peers and not (self._joining or world.closed.is_set):
+            self._clock.after(timing.SIGNAL_SPREAD - _core.signal_age(number)).wait()
+            if world.peers.has_begun_checkpoint(following := world.checkpoints + 1, self._limit):
+                self._joining = following, self._clock.after(self._limit)
 
     def deliver_held(self) -> None:
-        for number in () if self.is_held() else tuple(self._held):
-            if self._held.pop(number, False) is None:
-                os.kill(os.getpid(), number)
+        """Call when a save has ended. The signal's time starts now."""
+        for number in tuple(self.held):
+            if not self._is_held(number) and self.held.pop(number, False) is None:
+                if self._context.system.can_handle_signals() and not self._is_fatal(number):
+                    _core.forget_signal(number)
+                    self._handle_signal(number, sys._getframe())
+                    continue
+                _core.forget_signal(number)
+                signal.pthread_kill(threading.main_thread().ident or 0, number)
 
-    def interrupt_main_thread(self, error: BaseException) -> bool:
-        """Raises `error` there, even in a sleep. False if that thread does not take it."""
-        jobs, chain = self._jobs, self._chain
-        usable = [number for number in chain.chained if chain.theirs[number] != signal.SIG_IGN]
-        if not jobs or not usable or jobs[-1].is_left_to_atexit():
-            return False
-        self._carrier = signal.SIGTERM if signal.SIGTERM in usable else max(usable)
-        self._injected = [error]
-        signal.pthread_kill(threading.main_thread().ident or 0, self._carrier)
-        _core.acknowledge_signal(self._carrier)
-        return self._clock.after(timing.BLOCKED_MAIN_THREAD).poll(lambda: not self._injected)
+    # Arrivals.
 
-    # The handler.
+    def has_come(self) -> bool:
+        """Also one that the main thread has yet to see."""
+        return self._hurry.notice.is_set or any(_core.signal_age(n) >= 0 for n in self.chained)
 
-    def _is_fatal(self, number: signal.Signals) -> bool:
-        """Whether the process is to end even if the program's handler returns."""
-        binding = any(job.options.preempt_is_binding for job in self._jobs)
-        # A handler of SIGHUP that returns may only have reloaded a configuration.
-        return (binding and number != signal.SIGHUP) or not callable(self._chain.theirs[number])
-
-    def _tell_native_timer(self) -> None:
-        jobs = self._jobs
-        for number in self._chain.chained if jobs else ():
-            theirs = self._chain.theirs[number]
-            limit = jobs[-1].options.preempt_timeout if self._is_fatal(number) else timing.FOREVER
-            _core.watch_signal(number, limit + self._holds.remaining(), theirs == signal.SIG_DFL)
-
-    def _excuse_loaders(self, patches: Patches) -> None:
-        self._context.torch.excuse_loader_workers(patches, lambda: bool(self._signal_that_came()))
-
-    def _handle(self, signalnum: int, frame: FrameType | None) -> None:
-        if self._injected and signalnum == self._carrier:
-            _core.forget_signal(signalnum)
-            raise self._injected.pop()
-        _core.acknowledge_signal(signalnum)
-        self._patches.apply({"loaders": self._excuse_loaders})
-        if self.is_held():
-            self._held[signalnum] = None
-            return
-        self.notice()
-        job = self._jobs[-1] if self._jobs else None
-        theirs = self._chain.theirs[signal.Signals(signalnum)]
-        if job and job.is_left_to_atexit() and not callable(theirs):
-            return  # Python would ignore a SystemExit now, so the watcher ends the process.
-        self._handled.set(None)
-        if self._called_from_side == signalnum:
-            self._called_from_side = None
-            return
-        try:
-            if callable(theirs):
-                theirs(signalnum, frame)
-            elif self._asked is None:  # A second signal must not cut the first one's end short.
-                self._asked = SystemExit(self._code_for(signal.Signals(signalnum)))
-                raise self._asked
-        except SystemExit as request:
-            if not (job and job.defers_exits()):
-                raise
-            self._asked = request
-            if exit_code(request):
-                self._hurry.exiting.set(interruption(signal.Signals(signalnum)))
-
-    # The watcher.
-
-    def _watch(self, removed: Latch[None]) -> None:
-        def pause() -> float:
-            """After a failure, the launcher's signal is about to come."""
-            return timing.LONGEST_POLL if self._has_failed() else timing.SIGTERM_POLL
-
-        while not self._clock.after(pause()).wait(removed):
-            self.deliver_held()  # If a save has run out of time.
-            self._paused = paused = Latch[None]()
-            if (jobs := self._jobs) and (notice := self.notice()):
-                for number in self._chain.chained:
-                    if _core.signal_age(number) >= 0:
-                        _core.acknowledge_signal(number)
-                self._see_it_through(notice, jobs[-1].options.preempt_timeout, paused)
-
-    def _see_it_through(self, notice: Notice, limit: float, paused: Latch[None]) -> None:
-        def at(share: float) -> Deadline:
-            return notice.end.shifted((share - 1) * limit)
-
-        number, usual_code = notice.number, self._code_for(notice.number)
-        theirs, fatal = self._chain.theirs[number], self._is_fatal(number)
-        if fatal:
-            self._bound_exit(notice)
-        patience = at(timing.HANDLER_SHARE)
-        if not callable(theirs):
-            brief = timing.BLOCKED_AFTER_FAILURE if self._has_failed() else timing.FOREVER
-            patience = patience.within(min(brief, timing.BLOCKED_MAIN_THREAD))
-        if not patience.wait(self._handled, paused):
-            code: int | None = usual_code
-            if callable(theirs):
-                code = self._call_from_side(number, theirs, at(timing.SIDE_HANDLER_SHARE), paused)
-            given_up = at(timing.BLOCKED_SHARE)
-            if code is not None or (fatal and not given_up.wait(self._handled, paused)):
-                log(logging.WARNING, None, f"{number.name} came while the main thread was blocked")
-                self._end_job(notice, usual_code if code is None else code, overdue=False)
-        if at(timing.LAST_SHARE if fatal else timing.LAPSE_SHARE).wait(paused):
-            return
-        if fatal:
-            log(logging.ERROR, None, f"still running {limit:g} s after {number.name}")
-            self._end_job(notice, usual_code, overdue=True)
-        elif (error := self._handlers_own_error()) is not None and not self._handled.is_set:
-            self._end_job(notice, exit_code(error), overdue=False)
-        elif not any(job.defers_exits() for job in self._jobs):  # The program has chosen to go on.
-            self._handled, self._side_call = Latch(), None
-            _core.forget_signal(number)
+    def look(self) -> None:
+        """For the supervisor, since the main thread may be blocked in native code."""
+        for number in (number for number in self.chained if _core.signal_age(number) >= 0):
+            _core.acknowledge_signal(number)
+            if self._is_fatal(number) or _core.signal_age(number) < self._limit:
+                self._arrive(number)
+        self.deliver_held()
+        notice = self._hurry.notice.value
+        if notice is not None and not notice.is_fatal and notice.end.passed():
             self._hurry.lapse()
-        elif limit == timing.PREEMPT_TIMEOUT and self._awaits_save():
-            # Python would finish this save, and the default only guesses when SIGKILL comes.
-            until = self._clock.after(timing.SAVE_TIMEOUT)
-            release = self.hold(until)
-            until.poll(lambda: not self._awaits_save())
-            release()
 
-    def _handlers_own_error(self) -> BaseException | None:
-        """What it raised on the side thread, unless that was Python's "only in the main thread"."""
-        error = None if self._side_call is None else self._side_call.error
-        wrong_thread = isinstance(error, ValueError | RuntimeError) and "thread" in describe(error)
-        return None if wrong_thread else error
+    def _arrive(self, number: signal.Signals) -> bool:
+        """Sets the hurry. False if the signal is held instead."""
+        is_fatal, hurry = self._is_fatal(number), self._hurry
+        if is_fatal and not (self._is_held(number) or hurry.fatal_notice):
+            self._look_for_checkpoint(number)
+        if self._is_held(number):
+            self.held[number] = None
+        elif number not in self.held:
+            if is_fatal and not hurry.fatal_notice:
+                hurry.lapse()
+            end = self._clock.after(self._limit - max(_core.signal_age(number), 0))
+            hurry.notice.set(
+                Notice(end.shifted(-self._limit * timing.SIGNAL_RESERVE), end, number, is_fatal)
+            )
+        self._context.changed.ring()
+        return number not in self.held
 
-    def _bound_exit(self, notice: Notice) -> None:
-        self._exit.note(preempted=True, preempted_by=notice.number)
-        self._exit.bound(notice.end.remaining())
+    def _handle_signal(self, signalnum: int, frame: FrameType | None) -> None:
+        number = signal.Signals(signalnum)
+        if not self._arrive(number):
+            return
+        if self._is_fatal(number):
+            # Stopping in `logging` would keep its locks from the hooks and from us.
+            modules = (Place(caller).module for caller, _ in traceback.walk_stack(frame))
+            if frame is not None and any(name.partition(".")[0] == "logging" for name in modules):
+                BackgroundCall(self._clock, "signal", functools.partial(self._repeat, number))
+                return
+            stop_here(self._clock)
+        _core.forget_signal(number)
+        try:
+            if callable(theirs := self._theirs[number]):
+                theirs(signalnum, frame)
+        except SystemExit as request:
+            if not self._deferrals:
+                raise
+            self._deferrals[-1].append(request)
+            if exit_code(request):
+                self._hurry.exiting.set(interruption(number))
 
-    def _end_job(self, notice: Notice, code: int, *, overdue: bool) -> None:
-        self._bound_exit(notice)
-        if jobs := self._jobs:
-            jobs[-1].end_for_sigterm(code, overdue=overdue)
+    def _repeat(self, number: signal.Signals) -> None:
+        self._clock.after(timing.FIRST_POLL).wait()
+        signal.pthread_kill(threading.main_thread().ident or 0, number)
 
-    def _call_from_side(
-        self, number: signal.Signals, theirs: Function, deadline: Deadline, paused: Latch[None]
-    ) -> int | None:
-        """Runs the program's handler on a side thread. Returns the exit code that it asked for."""
+    @contextlib.contextmanager
+    def deferring_exits(self) -> Iterator[list[SystemExit]]:
+        """For the end of a job, which a handler's sys.exit must not cut short. Gives those."""
+        asked: list[SystemExit] = []
+        self._deferrals = [*self._deferrals, asked]
+        try:
+            yield asked
+        finally:
+            self._deferrals = [other for other in self._deferrals if other is not asked]
 
-        def handle() -> None:
-            signal.pthread_sigmask(signal.SIG_SETMASK, self._signal_mask)
-            self._context.torch.try_to_bind(self._device())
-            theirs(number, self._context.system.place_of(threading.main_thread()).frame)
 
-        if self._side_call is None:  # Otherwise it has been making a save.
-            self._called_from_side, self._handed_back = number, False
-            self._side_call = BackgroundCall(self._clock, "handler", handle)
-        call = self._side_call
-        deadline.wait(call.ended, paused)
-        if isinstance(call.error, SystemExit):
-            return exit_code(call.error)
-        if call.error is not None and not self._handed_back:
-            # The wrong thread may be the cause, so Python gets to call it as it would without us.
-            log(logging.WARNING, None, f"the {number.name} handler raised {describe(call.error)}")
-            self._handed_back, was_skipped = True, not self._called_from_side
-            self._called_from_side = None
-            if was_skipped:
-                os.kill(os.getpid(), number)
-        return None
+def stop_here(clock: Clock) -> NoReturn:
+    """Keeps the calling thread from the program's code while another ends the process."""
+    while True:
+        with contextlib.suppress(Exception, KeyboardInterrupt, SystemExit):  # Other handlers'.
+            clock.never().wait()

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from .._base import timing
-from .._base.background_call import BackgroundCall
 from .._base.clock import Latch
 from .._base.patching import PatchSets
 from .._base.stop import Cause
-from .._report import Reason, log
+from .._context import Context
+from .._report import log
 from .._torch.registries import Backend
 from .._torch.watchdogs import QuietBackend
-from .._world.context import Context
 
 _TOO_LATE = (
     "torch's watchdog stays in charge of the NCCL groups that exist already. After a timeout or a "
@@ -30,35 +27,35 @@ class Breakage:
 
     cause: Cause
     freed: Latch[None]
+    at: float
 
 
 class Watchdog:
     """The Process owns it. Any thread may call, and nothing here waits.
 
-    The duty lasts as long as the backend does, also after a guard's end or uninstall(). `respond`
-    is called, on a thread of its own, for a backend that has timed out or has an error.
+    We keep watching a backend for errors until it is freed, also after a guard's end or
+    uninstall(). The supervisor calls `look`, and acts on what it finds.
     """
 
     def __init__(self, context: Context) -> None:
         self._context, self._clock = context, context.clock
         self._watched: dict[int, tuple[QuietBackend, Latch[None]]] = {}
         self._patches, self._warned = PatchSets(), Latch[None]()
-        self._watcher: Latch[None] | None = None  # Set to end the thread that watches.
         self._breakage: Breakage | None = None
         # The rank under which torch saves its flight recorder, and when it began, on the wall
         # clock.
         self._dump: tuple[int, float] | None = None
 
-    def take(self, backends: list[QuietBackend], respond: Callable[[Breakage], None]) -> None:
+    def take(self, backends: list[QuietBackend]) -> None:
         """For the holder of the Process's lock."""
         watch_frees = self._context.torch.watch_frees
         self._patches.apply({"frees": lambda patches: watch_frees(patches, self.release)})
         for quiet in backends:
             self._watched[id(quiet.backend)] = quiet, Latch()
             quiet.watch_natively()
-        if self._watcher is None:
-            self._watcher = stopped = Latch[None]()
-            BackgroundCall(self._clock, "watchdog", lambda: self._watch(stopped, respond))
+
+    def has_backends(self) -> bool:
+        return bool(self._watched)
 
     def warn_if_late(self, rank: int) -> None:
         torch = self._context.torch
@@ -74,10 +71,8 @@ class Watchdog:
                 self._watched.pop(id(backend), None)
 
     def tidy(self) -> None:
-        """Ends the thread and the patches, if nothing is left to watch. As for `take`."""
-        if not self._watched and self._watcher is not None:
-            self._watcher.set(None)
-            self._watcher = None
+        """Undoes the patches, if nothing is left to watch. As for `take`."""
+        if not self._watched:
             self._patches.undo(["frees"])
 
     def release_all(self) -> tuple[bool, float] | None:
@@ -114,17 +109,18 @@ class Watchdog:
         limit = timing.RECORDS_DUMP * peers_too if is_written else timing.TORCH_KILL_DELAY
         return 0 <= age < limit
 
-    def _watch(self, stopped: Latch[None], respond: Callable[[Breakage], None]) -> None:
-        while not self._clock.after(timing.WATCHDOG_LOOK).wait(stopped):
-            any_is_broken = self._context.torch.watchdogs.feed()
-            if self.breakage() is None and (found := self._find(everywhere=any_is_broken)):
-                self._breakage = found
-                BackgroundCall(self._clock, "breakage", functools.partial(respond, found))
+    def look(self) -> Breakage | None:
+        """Returns one that is new."""
+        any_is_broken = bool(self._watched) and self._context.torch.watchdogs.feed()
+        if self.breakage() is None and (found := self._find(everywhere=any_is_broken)):
+            self._breakage = found
+            return found
+        return None
 
     def _find(self, *, everywhere: bool) -> Breakage | None:
         for quiet, freed in tuple(self._watched.values()):
             trouble = (everywhere or not quiet.is_watched_natively) and quiet.trouble()
             if trouble and not (self._context.blocks.cover(quiet.backend) or freed.is_set):
                 self._note_dump(quiet)
-                return Breakage(Cause(Reason.NCCL_ERROR, trouble, group=quiet.name), freed)
+                return Breakage(trouble, freed, self._clock.now())
         return None

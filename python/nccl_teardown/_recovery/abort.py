@@ -17,7 +17,7 @@ from .._errors import describe
 from .._job.ending import end
 from .._job.process import Process
 from .._report import Outcome, Reason, Report, Result, log
-from .._world.request import Hooks, Request, Users
+from .._teardown.request import Request, Users
 from .targets import Targets
 
 _GRAPH = "a live CUDA graph may hold a communicator, whose free goes on once that graph is reset"
@@ -69,10 +69,9 @@ class Abort:
 
     def _tear_down(self, groups: list[Any]) -> Report:
         torch = self._process.torch
-        request = Request.checked(
-            torch, groups, timeout=self._timeout, mode="abort", hooks=Hooks.PUT_OFF
-        )
-        return end(self._process, dataclasses.replace(request, users=self._users)).report
+        request = Request.checked(torch, groups, timeout=self._timeout, mode="abort")
+        request = dataclasses.replace(request, users=self._users)
+        return end(self._process, request, runs_saves=False).report
 
     def report(self, thread: int) -> Report:
         """For a block's own thread, which makes no more calls on the targets."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from .._base import arguments
 from .._base.arguments import Seconds
-from .._job.process import current
+from .._job.current import current
 from . import keeper
 from . import targets as checks
 from .block import Block
@@ -62,6 +62,6 @@ def abort_after(seconds: Seconds, targets: Any, timeout: Seconds = 30) -> AbortA
     targets, it waits for those streams alone. `timeout` bounds the wait for the frees after that.
 
     Blocks nest, and any thread may have one. An exception of the block's own goes on unchanged; the
-    targets are then aborted only if their work is stuck.
+    targets are then aborted only if their work does not finish within `seconds`.
     """
     return AbortAfter(seconds, targets, timeout)

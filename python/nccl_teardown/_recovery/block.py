@@ -6,7 +6,7 @@ import re
 import threading
 
 from .._base import timing
-from .._base.clock import Latch
+from .._base.clock import Deadline, Latch
 from .._base.stop import Cause
 from .._diagnosis import errors
 from .._diagnosis.evidence import SYMPTOM, TIMEOUT
@@ -25,9 +25,8 @@ def _is_from_communication(error: BaseException) -> bool:
         return True
     if not isinstance(error, RuntimeError) or isinstance(error, PeerFailedError | AbortedError):
         return False
-    return errors.classify(error)[0] in (SYMPTOM, TIMEOUT) or bool(
-        _NCCL_ERROR.search(describe(error))
-    )
+    is_nccls = errors.is_from_communication(error) and _NCCL_ERROR.search(describe(error))
+    return errors.classify(error)[0] in (SYMPTOM, TIMEOUT) or bool(is_nccls)
 
 
 class Block:
@@ -104,10 +103,15 @@ class Block:
         if error is None:
             if not work.finishes(self.deadline, self.fate):
                 return self._overrun()
-        elif not work.finishes(self.deadline.within(timing.EXCEPTION_GRACE), self.fate):
+        elif not work.finishes(self._patience_with(error), self.fate):
             return Cause(Reason.ERROR, describe(error))
         # Only now, since an abort also makes work finish.
         return work.error or (None if self.fate.is_set else self.targets.trouble(thorough=True))
+
+    def _patience_with(self, error: BaseException) -> Deadline:
+        """An exception is no proof that the work is stuck. Ctrl-C and an exit wait less."""
+        is_leaving = isinstance(error, KeyboardInterrupt | SystemExit)
+        return self.deadline.within(timing.HANDLED_GRACE if is_leaving else timing.FOREVER)
 
     def _report(self) -> AbortedError:
         abort = self.fate.value

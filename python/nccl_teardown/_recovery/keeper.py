@@ -7,9 +7,9 @@ import math
 
 from .._base import timing
 from .._base.clock import Clock, Latch
+from .._context import Blocks
 from .._errors import describe
 from .._report import log
-from .._world.blocks import Blocks
 
 
 def start(clock: Clock, blocks: Blocks) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 
 from .._base.stop import Cause
 from .._communicators.communicator import Communicator, Phase
+from .._context import Context
 from .._errors import NcclResult, one_line
 from .._report import Reason
+from .._teardown.request import hint_for, listed_groups
 from .._torch.seam import Torch
-from .._world.context import Context
-from .._world.request import hint_for, listed_groups
 
 
 def checked(torch: Torch, targets: object) -> tuple[list[Any], list[Communicator], list[Any]]:

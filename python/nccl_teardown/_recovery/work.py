@@ -9,9 +9,9 @@ from .._base import timing
 from .._base.background_call import BackgroundCall
 from .._base.clock import Deadline, Latch
 from .._base.stop import Cause
+from .._context import Context
 from .._errors import describe
 from .._report import Reason
-from .._world.context import Context
 from .targets import Targets
 
 

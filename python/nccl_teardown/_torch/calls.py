@@ -1,14 +1,58 @@
-"""The threads that are inside a call to torch.distributed."""
+"""Which threads are inside a call to torch.distributed, and what a thread is waiting for."""
 
 from __future__ import annotations
 
+import enum
 import sys
 import threading
 from dataclasses import dataclass
 
-from .._base import interpreter
+from .. import _core
+from .._base import threads
 from . import registries
 from .registries import Group
+
+_DEVICE_LIBRARIES = ("libcuda", "libnccl", "librccl", "libamdhip64", "libhsa-runtime")
+
+
+class Activity(enum.Enum):
+    WORKING = enum.auto()  # Whatever is not known to be a wait: also a write, a sleep or a child.
+    DEVICE = enum.auto()
+    PEERS = enum.auto()  # In torch.distributed, as while it connects or waits on the store.
+    GLOO = enum.auto()  # Unlike the others, this wait ends with an error when the peer goes.
+
+
+def _native_activity(thread: int) -> Activity:
+    stack = _core.native_stack(thread)
+    if any(library.startswith(_DEVICE_LIBRARIES) for library, _ in stack):
+        return Activity.DEVICE
+    symbols = " ".join(symbol for _, symbol in stack)
+    if "gloo" in symbols.lower() or "4c10d4Work4wait" in symbols:  # NCCL's work has its own wait.
+        return Activity.GLOO
+    return Activity.PEERS if "4c10d" in symbols else Activity.WORKING
+
+
+def _own_activity(thread: threading.Thread) -> Activity:
+    found, place = _native_activity(threads.native_id(thread)), threads.place_of(thread)
+    if found is not Activity.WORKING or place.frame is None:
+        return found
+    if place.module.startswith("torch.cuda") and place.frame.f_code.co_name == "synchronize":
+        return Activity.DEVICE
+    return Activity.PEERS if registries.is_communicating(place.module) else Activity.WORKING
+
+
+def activity_of(thread: threading.Thread) -> Activity:
+    """A thread that has handed its work to others waits for whatever they wait for."""
+    place, helpers = threads.place_of(thread), []
+    if place.is_parked:
+        others = [t for t in threads.of_program() if not threads.place_of(t).is_parked]
+        found = [(other.daemon, _own_activity(other)) for other in others]
+        helpers = [] if (False, Activity.WORKING) in found else [wait for _, wait in found]
+    elif (own := _own_activity(thread)) is not Activity.WORKING:
+        return own
+    elif place.module.startswith("torch.autograd"):
+        helpers = list(map(_native_activity, threads.named("pt_autograd")))
+    return next((wait for wait in helpers if wait is not Activity.WORKING), Activity.WORKING)
 
 
 @dataclass(frozen=True)
@@ -16,7 +60,7 @@ class Call:
     """`group` is the world's for a call that names none."""
 
     thread: threading.Thread
-    place: interpreter.Place
+    place: threads.Place
     group: Group
 
     def __str__(self) -> str:
@@ -24,7 +68,7 @@ class Call:
         return f"thread {self.thread.name!r} is still inside torch's {function}"
 
     def has_moved(self) -> bool:
-        return interpreter.place_of(self.thread) != self.place
+        return threads.place_of(self.thread) != self.place
 
 
 def in_progress() -> list[Call]:
@@ -35,5 +79,5 @@ def in_progress() -> list[Call]:
         if frame is not None and registries.is_communicating(frame.f_globals.get("__name__", "")):
             named = frame.f_locals.get("group")
             group = named if registries.is_group(named) else registries.world()
-            calls.append(Call(thread, interpreter.Place(frame, frame.f_lasti), group))
+            calls.append(Call(thread, threads.Place(frame, frame.f_lasti), group))
     return calls

@@ -24,7 +24,9 @@ _HIP_NAMES = {
     "cuCtxSynchronize": "hipDeviceSynchronize",
     "cuMemGetInfo_v2": "hipMemGetInfo",
     "cuGetErrorString": "hipDrvGetErrorString",
+    "cuThreadExchangeStreamCaptureMode": "hipThreadExchangeStreamCaptureMode",
 }
+_RELAXED = 2
 
 
 @functools.cache
@@ -114,6 +116,14 @@ def try_to_bind(device: int | None) -> None:
     """For work that must go ahead even if CUDA is in an error state."""
     with contextlib.suppress(RuntimeError):
         bind(device)
+
+
+def bind_for_reading(device: int | None) -> None:
+    """For a thread that reads torch's records, which queries their events. In CUDA's default mode
+    that would spoil a capture on any other thread. Can block for ever."""
+    try_to_bind(device)
+    if device is not None:
+        _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(ctypes.c_int(_RELAXED)))
 
 
 def is_dead(device: int | None) -> bool:

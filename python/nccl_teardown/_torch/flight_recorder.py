@@ -18,14 +18,14 @@ from .target import Kind, Target
 Entry = dict[str, Any]
 
 
-def _classic_dump(only_active: bool) -> bytes | str:
+def _classic_dump(only_active: bool, entries: bool = True) -> bytes | str:
     """torch's own binding would hold the GIL while it queries CUDA events."""
-    dump = _core.flight_records(gpu_library(), only_active)
-    return native()._dump_nccl_trace_json(True, only_active) if dump is None else dump
+    dump = _core.flight_records(gpu_library(), entries, only_active)
+    return native()._dump_nccl_trace_json(entries, only_active) if dump is None else dump
 
 
-def _dump(backend: str, only_active: bool) -> bytes:
-    return bytes(native()._dump_fr_trace_json(True, only_active, backend=backend))
+def _dump(backend: str, only_active: bool, entries: bool = True) -> bytes:
+    return bytes(native()._dump_fr_trace_json(entries, only_active, backend=backend))
 
 
 def _entries(dump: Callable[[bool], bytes | str], *, only_active: bool) -> list[Entry]:
@@ -35,8 +35,24 @@ def _entries(dump: Callable[[bool], bytes | str], *, only_active: bool) -> list[
         return []
 
 
-def _gloo_dump(only_active: bool) -> bytes:
-    return bytes(native()._dump_fr_trace_json(True, only_active))
+def _gloo_dump(only_active: bool, entries: bool = True) -> bytes:
+    return bytes(native()._dump_fr_trace_json(entries, only_active))
+
+
+def _dumps(nccl: bool) -> list[Callable[..., bytes | str]]:
+    newer = (functools.partial(_dump, name) for name in ("nccl2", "nccl"))
+    return [_classic_dump, *newer] if nccl else [_gloo_dump]
+
+
+def finished_counts(*, nccl: bool) -> tuple[str, ...]:
+    """The last operation that torch has seen finish on each group. It is empty if nothing is being
+    recorded. With no entries in it, a dump makes no CUDA call."""
+    counts: list[str] = []
+    for dump in _dumps(nccl):
+        with contextlib.suppress(AttributeError, TypeError, RuntimeError):  # Not in this version.
+            groups = json.loads(dump(True, False)).get("pg_status", {})
+            counts += (status["last_completed_collective"] for status in groups.values())
+    return tuple(counts)
 
 
 def _without_batches(entries: list[Entry]) -> list[Entry]:
@@ -90,10 +106,7 @@ class Records:
     def history(self, *, nccl: bool) -> tuple[list[Entry], bool]:
         """The entries of the groups that exist, and whether none has been overwritten. Can block
         for ever."""
-        dumps: list[Callable[[bool], bytes | str]] = [_gloo_dump]
-        if nccl:
-            dumps = [_classic_dump, *(functools.partial(_dump, name) for name in ("nccl2", "nccl"))]
-        lists = [found for dump in dumps if (found := _entries(dump, only_active=False))]
+        lists = [found for dump in _dumps(nccl) if (found := _entries(dump, only_active=False))]
         whole = bool(lists) and not any(e[0]["record_id"] and self._is_current(e[0]) for e in lists)
         entries = [entry for found in lists for entry in _without_batches(found)]
         return list(filter(self._is_current, entries)), whole
@@ -127,6 +140,22 @@ def _active_gloo() -> tuple[list[Entry], bool]:
 def pending_gloo_collectives() -> set[str]:
     """The names of the groups that have one."""
     return {entry["process_group"][0] for entry in _active_gloo()[0] if not entry["is_p2p"]}
+
+
+def unrecorded_gloo_sends(targets: Sequence[Target]) -> set[str]:
+    """The keys of those that may have a send or a receive pending that is not on record. Before
+    torch 2.16 only a group's sequence number counts them, and nothing says when they end."""
+    if registries.records_gloo_sends():
+        return set()
+    entries = _entries(_gloo_dump, only_active=False)
+    collectives = {entry["process_group"][0]: entry["collective_seq_id"] for entry in entries}
+    return {
+        target.key
+        for target in targets
+        for kind, backend in target.backends
+        if kind is Kind.GLOO
+        and backend._get_sequence_number_for_group() != collectives.get(target.name, 0)
+    }
 
 
 def idle_gloo_groups(targets: Sequence[Target]) -> set[str]:

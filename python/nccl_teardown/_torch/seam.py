@@ -15,7 +15,6 @@ from . import (
     gloo,
     graphs,
     handles,
-    loaders,
     meshes,
     nccl,
     observation,
@@ -48,7 +47,6 @@ class Torch:
     backends_of = staticmethod(registries.backends_of)
     is_gone = staticmethod(handles.is_gone)
     may_be_aborting = staticmethod(handles.may_be_aborting)
-    excuse_loader_workers = staticmethod(loaders.excuse_workers)
     is_mesh = staticmethod(meshes.is_mesh)
     groups_of_mesh = staticmethod(meshes.groups_of)
     is_of_mesh = staticmethod(meshes.is_of_mesh)
@@ -62,6 +60,7 @@ class Torch:
     release_team_pools = staticmethod(registries.release_team_pools)
     release_extras = staticmethod(registries.release_extras)
     calls_in_progress = staticmethod(calls.in_progress)
+    activity_of = staticmethod(calls.activity_of)
     target_of = staticmethod(Target.of)
     leak = staticmethod(_core.leak)
 
@@ -74,6 +73,7 @@ class Torch:
 
     bind = staticmethod(devices.bind)
     try_to_bind = staticmethod(devices.try_to_bind)
+    bind_for_reading = staticmethod(devices.bind_for_reading)
     synchronize = staticmethod(devices.synchronize_all)
     mark_work = staticmethod(_core.WorkMark.record)
     mark_current_stream = staticmethod(probe.mark_current_stream)
@@ -84,6 +84,9 @@ class Torch:
     has_sleeping_watchdog = staticmethod(flight_recorder.has_sleeping_watchdog)
     recorded_error = staticmethod(flight_recorder.recorded_error)
     collectives_started = staticmethod(flight_recorder.collectives_started)
+    finished_counts = staticmethod(flight_recorder.finished_counts)
+    pending_gloo_collectives = staticmethod(flight_recorder.pending_gloo_collectives)
+    unrecorded_gloo_sends = staticmethod(flight_recorder.unrecorded_gloo_sends)
     idle_gloo_groups = staticmethod(flight_recorder.idle_gloo_groups)
     call_in = staticmethod(observation.call_in)
     has_captured_graphs = staticmethod(graphs.any_captured)

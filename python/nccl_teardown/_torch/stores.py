@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import os
 import socket
@@ -10,13 +9,12 @@ import time
 from datetime import timedelta
 
 from .. import _core
-from .._base import timing
+from .._base import tcp, timing
 from .._base.background_call import BackgroundCall
 from .._base.clock import Clock
 from . import registries
 from .registries import Group, Store
 
-_ESTABLISHED = "01"
 _STAND_IN_PREFIX = "nccl_teardown/namespace"
 
 
@@ -50,12 +48,7 @@ def has_own_store(group: Group) -> bool:
 
 def has_other_clients(server: Store) -> bool:
     """Whether anyone but the server's own client is connected to it."""
-    count = 0
-    for table in ("/proc/self/net/tcp", "/proc/self/net/tcp6"):
-        with contextlib.suppress(OSError), open(table) as lines:
-            for _, local, _, state, *_ in map(str.split, lines):
-                count += state == _ESTABLISHED and local.endswith(f":{server.port:04X}")
-    return count > 1
+    return sum(one.port == server.port for one in tcp.sockets(tcp.ESTABLISHED)) > 1
 
 
 def launchers_store(store: Store) -> Store | None:

@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import glob
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from .. import _core
-from .._base import timing
+from .._base import threads, timing
 from .._base.clock import Clock
+from .._base.stop import Cause
 from .._errors import one_line
+from .._report import Reason
 from . import registries
 from .libraries import gpu_library
 from .registries import Backend, Group
@@ -25,7 +27,6 @@ _QUIET = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_RETHROW_CUDA_ERROR
 # After any rank's error on any group, the classic backend's heartbeat monitor kills every rank of
 # the world.
 _NO_MONITOR = {"TORCH_NCCL_ENABLE_MONITORING": "0"}
-_TASKS = Path("/proc/self/task")
 _CLASSIC_THREAD = "pt_nccl_watchdg"
 _TRUE = ("1", "y", "yes", "t", "true")
 
@@ -41,14 +42,14 @@ def would_kill() -> bool:
 
 
 def _longest_silence() -> float:
-    """After which that monitor would end a process whose watchdog is stuck. 0 if it would not, or
-    if we cannot do so in its place."""
+    """By when that monitor would have seen that the watchdog is stuck: after two of its looks. 0 if
+    it would not, or if we cannot do so in its place."""
     seconds = _setting("NCCL_HEARTBEAT_TIMEOUT_SEC", "")
     if _setting("NCCL_ENABLE_MONITORING", "1") not in _TRUE:
         return 0
     if not _core.heartbeats_can_be_read(gpu_library()):
         return 0
-    return int(seconds) if seconds.isdecimal() else timing.TORCH_HEARTBEAT
+    return 2 * (int(seconds) if seconds.isdecimal() else timing.TORCH_HEARTBEAT)
 
 
 def is_reconfigurable(backend: Backend) -> bool:
@@ -61,32 +62,11 @@ def _with_watchdog(group: Group) -> list[Backend]:
     return [b for b in backends if Kind.of(b).is_nccl and not is_reconfigurable(b)]
 
 
-@contextlib.contextmanager
-def _quiet_environment() -> Iterator[None]:
-    """Only for as long as a group is being made, and not in os.environ: a child process, or a
-    backend that the program makes by itself, would be left with no watchdog at all."""
-    quiet = _QUIET | (_NO_MONITOR if _longest_silence() else {})
-    try:
-        for name, value in quiet.items():
-            os.putenv(name, value)
-        yield
-    finally:
-        for name in quiet:
-            os.putenv(name, os.environ[name]) if name in os.environ else os.unsetenv(name)
-
-
-def _new_watchdog_thread(before: set[str]) -> str:
-    """Its path in /proc, or "". It names itself as it starts."""
-    found: list[Path] = []
-
-    def look() -> bool:
-        for task in set(os.listdir(_TASKS)) - before:
-            with contextlib.suppress(OSError):
-                if (_TASKS / task / "comm").read_bytes().strip() == _CLASSIC_THREAD.encode():
-                    found.append(_TASKS / task)
-        return bool(found)
-
-    return str(found[0]) if Clock().after(timing.THREAD_NAME).poll(look) else ""
+def _new_watchdog_thread(before: set[int]) -> str:
+    """Its path in /proc, or "" unless exactly one is new. It names itself as it starts."""
+    Clock().after(timing.THREAD_NAME).poll(lambda: set(threads.named(_CLASSIC_THREAD)) - before)
+    new = set(threads.named(_CLASSIC_THREAD)) - before
+    return f"/proc/self/task/{new.pop()}" if len(new) == 1 else ""
 
 
 @dataclass(eq=False)
@@ -120,17 +100,22 @@ class QuietBackend:
         can = Kind.of(self.backend) is Kind.NCCL or hasattr(self.backend, "supports_abort_hooks")
         return wanted and can and self.backend.get_error().name != "SUCCESS"
 
-    def trouble(self) -> str | None:
-        error = self.backend.get_error().name
+    def trouble(self) -> Cause | None:
+        error, group = self.backend.get_error().name, self.shown
         if error == "TIMEOUT":
-            limit = getattr(getattr(self.backend, "options", None), "_timeout", None)
-            after = "" if limit is None else f" after {limit.total_seconds():g} s"
-            return f"an operation on group {self.shown} timed out{after}"
-        if error != "SUCCESS":
-            return f"group {self.shown} has a network or device error"
-        if self.thread and not os.path.exists(self.thread):
-            return f"torch's watchdog for group {self.shown} has stopped over a device error"
-        return None
+            text = f"an operation on group {group} timed out after {self.timeout():g} s"
+        elif error != "SUCCESS":
+            text = f"group {group} has a network or device error"
+        elif self.thread and not os.path.exists(self.thread):
+            text = f"torch's watchdog for group {group} has stopped over a device error"
+        elif _core.watchdog_is_silent(id(self.backend)):
+            error, text = (
+                "TIMEOUT",
+                f"torch's NCCL watchdog is stuck in a CUDA call, on group {group}",
+            )
+        else:
+            return None
+        return Cause(Reason.NCCL_ERROR, text, group=self.name, timed_out=error == "TIMEOUT")
 
     def timeout(self) -> float:
         limit = getattr(getattr(self.backend, "options", None), "_timeout", None)
@@ -157,14 +142,37 @@ class Watchdogs:
 
     def __init__(self) -> None:
         self._quiet = weakref.WeakSet[Group]()
+        self._lock = threading.RLock()
+        self._makers: list[set[int]] = []  # For each group that is being made, who else made one.
+
+    @contextlib.contextmanager
+    def _quiet_environment(self) -> Iterator[set[int]]:
+        """Only for as long as a group is being made, and not in os.environ: a child process, or a
+        backend that the program makes by itself, would be left with no watchdog at all. Gives the
+        threads that make a group meanwhile."""
+        quiet, makers = _QUIET | (_NO_MONITOR if _longest_silence() else {}), set[int]()
+        try:
+            with self._lock:
+                for other in self._makers:
+                    makers |= other
+                self._makers.append(makers)
+                for listed in self._makers:
+                    listed.add(threading.get_ident())
+                _core.replace_variables({**quiet})
+            yield makers
+        finally:
+            with self._lock:
+                self._makers = [other for other in self._makers if other is not makers]
+                if not self._makers:
+                    _core.replace_variables({n: os.environ.get(n) for n in _QUIET | _NO_MONITOR})
 
     def make_quietly(self, make: Callable[[], Any]) -> tuple[Any, list[QuietBackend]]:
         """Calls `make()`, which gives a group, or a tuple that begins with one. Returns that, and
         the backends whose duty has now passed to the caller."""
         if not would_kill():
             return make(), []
-        threads = set(os.listdir(_TASKS))
-        with _quiet_environment():
+        before = set(threads.named(_CLASSIC_THREAD))
+        with self._quiet_environment() as makers:
             made = make()
         group = made[0] if isinstance(made, tuple) else made
         if not registries.is_group(group) or group in self._quiet:
@@ -174,16 +182,13 @@ class Watchdogs:
         description = one_line(registries.description_of(group)[:80])
         shown = f"{name!r} [{description}]" if description else repr(name)
         rank = (registries.world() or group).rank()
-        return made, [
-            QuietBackend(
-                b,
-                name,
-                shown,
-                rank,
-                _new_watchdog_thread(threads) if Kind.of(b) is Kind.NCCL else "",
-            )
-            for b in _with_watchdog(group)
-        ]
+
+        def thread_of(backend: Backend) -> str:
+            is_known = Kind.of(backend) is Kind.NCCL and len(makers) == 1
+            return _new_watchdog_thread(before) if is_known else ""
+
+        backends = _with_watchdog(group)
+        return made, [QuietBackend(b, name, shown, rank, thread_of(b)) for b in backends]
 
     def is_lethal(self, group: Group) -> bool:
         """Whether its watchdog ends the process after an error, as far as the variables tell."""

@@ -1,1 +1,1 @@
-"""One default process group: its store, its peers, and the teardown of its groups."""
+"""One default process group: this rank's progress, and the search for a cause among the ranks."""

@@ -5,18 +5,17 @@ from __future__ import annotations
 import contextlib
 import logging
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 from .._base import timing
-from .._base.background_call import BackgroundCall
 from .._base.stop import Cause
+from .._context import Context
 from .._diagnosis.analysis import of_error
 from .._report import Diagnosis, log
-from .context import Context
+from .._store.peers import Peers
+from .evidence import EvidenceTaker
 from .inquiry import Inquiry, Question
-from .peers import Peers
-from .witness import Witness
 
 _END = "end"  # The one inquiry into how the world ends.
 _NUMBERED = re.compile(r"(stall|group)-(\d{1,9})", re.ASCII)
@@ -28,22 +27,14 @@ def _is_stall(question: Question) -> bool:
 
 
 class Inquiries:
-    """Its World owns it. Any thread may call, and only `diagnosis` blocks.
-
-    `changed(inquiry)` is called when there is something new to report, with None if that took no
-    inquiry.
-    """
+    """Its World owns it. Any thread may call, and only `diagnosis` blocks."""
 
     def __init__(
-        self,
-        context: Context,
-        witness: Witness,
-        peers: Peers | None,
-        rank: int,
-        changed: Callable[[Inquiry | None], None],
+        self, context: Context, evidence: EvidenceTaker, peers: Peers | None, rank: int
     ) -> None:
         self._context, self._clock, self._peers, self._rank = context, context.clock, peers, rank
-        self.witness, self._changed = witness, changed
+        self.evidence = evidence
+        self.findings = 0  # It grows when there is something new to report.
         self._by_name: dict[str, Inquiry] = {}
         self._latest: Inquiry | None = None  # Of the numbered ones.
         self._of_error: dict[None, Diagnosis] = {}
@@ -52,9 +43,8 @@ class Inquiries:
         member = None if alone or self._peers is None else self._peers.member
 
         def take() -> Any:
-            return self.witness.take(
-                self._clock.after(timing.EVIDENCE_LIMIT), keep=not _is_stall(question), **known
-            )
+            deadline = self._clock.after(timing.EVIDENCE_LIMIT)
+            return self.evidence.take(deadline, is_stall=_is_stall(question), **known)
 
         inquiry = Inquiry(self._clock, member, question, take, self._answered)
         if (first := self._by_name.setdefault(question.name, inquiry)) is inquiry:
@@ -66,7 +56,8 @@ class Inquiries:
         is_news = not (_is_stall(inquiry.question) or self._of_error)
         if answer is not None and answer.is_own and is_news:
             self._log(answer.finding.diagnosis)
-        self._changed(inquiry)
+        self.findings += not _is_stall(inquiry.question)
+        self._context.changed.ring()
 
     def _log(self, diagnosis: Diagnosis) -> None:
         level = logging.ERROR if diagnosis.culprits else logging.WARNING
@@ -74,27 +65,27 @@ class Inquiries:
 
     # Occasions.
 
-    def about_error(self, cause: Cause) -> bool:
-        """Whether `cause` explains itself, as an error does that is no symptom."""
+    def about_error(self, cause: Cause) -> Diagnosis | None:
+        """None unless `cause` explains itself, as an error does that is no symptom. One that may
+        yet be caught is not kept as the world's diagnosis."""
         if not cause.origin or cause.rank is None:
-            return False
+            return None
         diagnosis = of_error(cause.rank, cause.origin, cause.operation or cause.detail)
-        if self._of_error.setdefault(None, diagnosis) is diagnosis:
+        if not cause.is_provisional and self._of_error.setdefault(None, diagnosis) is diagnosis:
             # No error in taking evidence may keep the caller from its abort.
             with contextlib.suppress(Exception):
-                self.witness.take(self._clock.after(0), brief=True)
+                self.evidence.take(self._clock.after(0), brief=True)
             if cause.rank == self._rank and self._peers is not None:
                 self._log(diagnosis)
-            BackgroundCall(self._clock, "inquiry", lambda: self._changed(None))  # It writes files.
-        return True
+            self.findings += 1
+            self._context.changed.ring()
+        return self._of_error.get(None, diagnosis)
 
     def about_failure(self, cause: Cause, *, alone: bool) -> Inquiry | None:
         if self.about_error(cause):
             return None
-        is_lost = cause.rank is None
-        return self._open(
-            Question(_END, first=cause.rank), alone=alone or is_lost, lost_store=is_lost
-        )
+        is_lost = self._peers is not None and self._peers.monitor.store_is_gone
+        return self._open(Question(_END, first=cause.rank), alone=alone, lost_store=is_lost)
 
     def about_end(self, among: Collection[int] | None, *, alone: bool, **known: Any) -> Inquiry:
         return self._open(Question(_END, among, asks=among is None), alone=alone, **known)
@@ -106,22 +97,22 @@ class Inquiries:
         if alone or self._peers is None or not self._peers.monitor.since_init:
             self._by_name = {k: v for k, v in self._by_name.items() if k == _END or v.is_open()}
             return self._open(Question(name, among), alone=alone, **known)
-        return self._numbered("group", timing.INQUIRY_PATIENCE, **known)
+        return self._numbered("group", self._clock.now() - timing.INQUIRY_PATIENCE, **known)
 
     def on_own(self, *, whole_world: bool, **known: Any) -> Inquiry:
         """For trouble that shows only once the peers have left."""
         self._by_name.pop("own", None)
         return self._open(Question(_END if whole_world else "own"), alone=True, **known)
 
-    def about_stall(self, not_within: float) -> Inquiry:
+    def about_stall(self, since: float) -> Inquiry:
         """For a rank that may be in a deadlock. Nothing is logged."""
-        return self._numbered("stall", not_within)
+        return self._numbered("stall", since)
 
-    def _numbered(self, kind: str, not_within: float, **known: Any) -> Inquiry:
-        """Ranks that ask at about the same time share one."""
+    def _numbered(self, kind: str, since: float, **known: Any) -> Inquiry:
+        """Shares the latest one, if that began after `since`."""
         latest = self._latest
         match = latest and _NUMBERED.fullmatch(latest.question.name)
-        if latest and match and match[1] == kind and self._clock.now() < latest.began + not_within:
+        if latest and match and match[1] == kind and latest.began > since:
             return latest
         return self._join(
             Question(f"{kind}-{int(match[2]) + 1 if match else 1}", asks=True), **known
@@ -133,7 +124,7 @@ class Inquiries:
         return self._latest
 
     def asked(self, name: str) -> None:
-        """For the monitor, when a peer has posted that it needs this rank's evidence."""
+        """Call when a peer has posted that it needs this rank's evidence."""
         if name == _END:
             self._open(Question(_END))
         elif _NUMBERED.fullmatch(name):

@@ -18,8 +18,8 @@ from .._base.stop import Cause, Hurry
 from .._diagnosis.analysis import Absence, Finding, analyse
 from .._diagnosis.evidence import MAX_BYTES, Evidence, read_lines
 from .._report import Diagnosis, Reason
-from .membership import EXPECTED, Membership
-from .messages import Action
+from .._store.membership import EXPECTED, Membership
+from .._store.messages import Action
 
 _MOST_LOOKED_UP = 16  # Of the silent ranks, so many have their processes looked for.
 
@@ -110,7 +110,8 @@ class Inquiry:
         ):
             data = json.loads(member.client.get(result)[: 2 * MAX_BYTES])
             stuck = ranks.unpack(data["stuck"]) if data["stuck"] else frozenset()
-            self._settle(Answer(Finding(Diagnosis.from_dict(data), stuck), False, is_shared=True))
+            finding = Finding(Diagnosis.from_dict(data), stuck, data.get("nobody_works") is True)
+            self._settle(Answer(finding, is_own=False, is_shared=True))
 
     def _while_evidence_comes(
         self, member: Membership, patience: float, is_done: Callable[[int], bool]
@@ -140,6 +141,7 @@ class Inquiry:
         found[member.rank] = self.evidence.value
         finding = analyse(found.values(), self._absence(member, found, expected))
         shared = finding.diagnosis.to_dict() | {"stuck": ranks.pack(sorted(finding.stuck))}
+        shared["nobody_works"] = finding.nobody_works
         try:
             member.client.put_once(result, json.dumps(shared))
         finally:

@@ -8,9 +8,9 @@ from typing import Any
 
 from .._base import arguments
 from .._base.patching import Function
+from .._job.current import current
 from .._job.guard import Guard
 from .._job.options import Options
-from .._job.process import current
 
 
 def framework(module: str, hint: str) -> ModuleType:
@@ -35,4 +35,4 @@ def guarded(original: Function, *args: Any, **kwargs: Any) -> Any:
         raise
     finally:
         if guard.report is not None:
-            process.exit.note_attempt(guard.report, failed=failed)
+            process.saves.note_attempt(guard.report, failed=failed)

@@ -8,16 +8,17 @@ import logging
 import os
 from typing import Any, Literal
 
-from .._base import arguments, interpreter, timing
+from .._base import arguments, interpreter
 from .._base.arguments import Seconds, Signals
-from .._base.background_call import BackgroundCall
 from .._base.patching import Function
 from .._errors import describe
-from .._job.attachment import take_over_watchdog
-from .._job.job import Job, log_traceback
-from .._job.lifetime import Lifetime
+from .._job.attachment import add_integration, take_over_watchdog
+from .._job.current import current
+from .._job.job import Job
 from .._job.options import Options
-from .._job.process import Process, current
+from .._job.process import Process
+from .._job.runner import Lifetime
+from .._job.supervisor import log_traceback
 from .._report import log
 
 __all__ = ["TeardownCallback"]
@@ -38,8 +39,8 @@ if not _BASES:
 class TeardownCallback(*_BASES):  # type: ignore[misc]
     """Guards the process from the first run on. The options are those of `nccl_teardown.guard`.
 
-    The groups stay after `fit`, because `test` may follow, and go when the process exits. If the
-    last run ended in an exception, that counts as the job's failure and ends the other ranks.
+    The groups stay after `fit`, because `test` may follow, and go when the process exits. An
+    exception that the program does not catch is the job's failure, and ends the other ranks.
     """
 
     def __init__(
@@ -75,9 +76,8 @@ class TeardownCallback(*_BASES):  # type: ignore[misc]
     def _take_over_watchdog(self) -> None:
         """Lightning makes the world before it calls any callback."""
         process, options = current(), self._options
-        process.add_integration(
-            f"{__name__} watchdog",
-            lambda patches: take_over_watchdog(process, patches, lambda: options),
+        add_integration(
+            process, f"{__name__} watchdog", lambda p: take_over_watchdog(process, p, options)
         )
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -85,8 +85,10 @@ class TeardownCallback(*_BASES):  # type: ignore[misc]
         world = process.world()
         if world is not None and world.size > 1:
             if interpreter.is_multiprocessing_child():
-                process.add_integration(
-                    __name__, lambda patches: patches.wrap(type(trainer), "_run_stage", _run_stage)
+                add_integration(
+                    process,
+                    __name__,
+                    lambda patches: patches.wrap(type(trainer), "_run_stage", _run_stage),
                 )
             if process.job is None:
                 _TrainerJob(process, self._options).open_until_exit()
@@ -99,22 +101,13 @@ class TeardownCallback(*_BASES):  # type: ignore[misc]
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         process, error = current(), arguments.failure(exception)
         _note_run(error)
-        if error is None or process.job is None:
-            return
-        log(logging.ERROR, trainer.global_rank, describe(error))
-        if process.device() is None:
-            return
-        # Lightning goes on to save checkpoints and to move the model to the CPU. That would block
-        # behind a stuck collective, and after an abort it would save garbage.
-        idle = BackgroundCall(process.clock, "drain", process.torch.synchronize)
-        if not process.clock.after(timing.LIGHTNING_DEVICE).wait(idle.ended):
-            # The program's own `except` may block on the device too, and never reach the exit.
-            process.fail(error)
-            raise exception
+        if error is not None and process.job is not None:
+            log(logging.WARNING, trainer.global_rank, describe(error))
 
 
 class _TrainerJob(Job):
-    """Fails if the last fit, validate, test or predict did, even if the program caught that."""
+    """Lasts until the exit. If Python hides the exit code, as after sys.exit, the exception of the
+    last run leaves the outcome in doubt."""
 
     def __init__(self, process: Process, options: Options) -> None:
         super().__init__(process, options, until_exit=True, show=lambda rank, error: None)
@@ -129,7 +122,8 @@ class _TrainerJob(Job):
 
         def main_thread_ended(code: int | None) -> None:
             uncaught = interpreter.uncaught()
-            lifetime.main_ended(self._last_error if uncaught is None else uncaught, code)
+            self.in_doubt = self._last_error if code is None and uncaught is None else None
+            lifetime.main_ended(uncaught or (self._last_error if code else None), code)
             if interpreter.is_multiprocessing_child():
                 lifetime.finish()
 

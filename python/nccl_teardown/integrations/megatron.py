@@ -13,13 +13,16 @@ from .._base import interpreter, timing
 from .._base.arguments import Budget, Seconds
 from .._base.background_call import BackgroundCall
 from .._base.patching import Function, Patches, attachment_point
+from .._base.stop import Cause
 from .._errors import TeardownError
 from .._job import patched_destroy
 from .._job.attachment import install_with, uninstall
-from .._job.hooks import Hook, Work
+from .._job.current import current
 from .._job.options import Options
-from .._job.process import current
-from .._world.barrier import OptionalBarrier
+from .._job.save import Hook, Save
+from .._job.saving import add_save
+from .._report import Reason
+from .._world.world import World
 from . import _install
 
 __all__ = ["install", "uninstall"]
@@ -85,17 +88,43 @@ def _schedule(
             alive.maybe_finalize_async_calls(blocking=True)
 
     limit = timing.SAVE_TIMEOUT
-    hooks[queue] = current().add_hook(
-        Work(
+    hooks[queue] = add_save(
+        current(),
+        Save(
             "Megatron async save",
             finalize,
             timeout=limit,
             always=False,
-            is_save=True,
+            is_in_flight=True,
             unsaved=unsaved,
-        )
+        ),
     )
     return original(queue, *args, **kwargs)
+
+
+class _Barrier:
+    """Every rank passes it, and only one that needs to waits for the others. Making one counts as
+    arriving. For one thread, except for `release`."""
+
+    def __init__(self, world: World) -> None:
+        self._peers, self._clock, self._stop = world.peers, world.clock, world.usable.child()
+        sizes = {"megatron": world.size}
+        self._agreement = world.peers and world.peers.agree(sizes, self._stop, whole_world=False)
+        if self._agreement:
+            self._agreement.arrive()
+
+    def release(self) -> None:
+        """Says that this rank has no need to wait."""
+        self._stop.fail(Cause(Reason.INTERRUPTED))
+
+    def wait(self, limit: float, grace: float) -> None:
+        """Waits `limit` for late ranks, and `grace` for ranks that are unguarded."""
+        if self._peers and self._agreement:
+            self._peers.wait_for_late_ranks(self._agreement, self._clock.after(limit), grace)
+
+    def leave(self) -> None:
+        if self._peers and self._agreement:
+            self._peers.leave_subgroups(self._agreement, self._clock.never())
 
 
 def _destroy_model_parallel(original: Function) -> None:
@@ -108,9 +137,9 @@ def _destroy_model_parallel(original: Function) -> None:
     limit = min(options.teardown_timeout, timing.MEGATRON_RESTART if from_side else timing.FOREVER)
     if not from_side:
         patched_destroy.finish_saves(process)
-    state, error, device = sys.modules[_STATE], process.known_failure.get(), world.device()
+    state, error, device = sys.modules[_STATE], process.known_failure.get(), world.local.device()
     groups, grace = list(getattr(state, _GROUPS) or ()), Budget.of(limit).grace
-    barrier = OptionalBarrier(world, "megatron")
+    barrier = _Barrier(world)
 
     def reset_state() -> None:
         try:
@@ -134,7 +163,9 @@ def _destroy_model_parallel(original: Function) -> None:
         error = error or TimeoutError("Megatron's teardown callbacks are stuck")
     elif reset.error is not None:
         raise reset.error  # Megatron keeps its groups when a callback refuses.
-    patched_destroy.tear_down(process, groups, error=error, within=deadline.remaining())
+    patched_destroy.tear_down_groups(
+        process, groups, error=error, within=deadline.remaining(), is_restart=from_side
+    )
     # A reset that went on later would clear the state of the next initialize_model_parallel.
     if not deadline.wait(reset.ended):
         raise TeardownError("Megatron's teardown callbacks are still running")

@@ -9,8 +9,8 @@ from .._base.arguments import Seconds
 from .._base.patching import Function, Patches
 from .._job import patched_destroy
 from .._job.attachment import install_with, uninstall
+from .._job.current import current
 from .._job.options import Options
-from .._job.process import current
 from . import _install, megatron
 
 __all__ = ["install", "uninstall"]
@@ -60,4 +60,4 @@ def _clean_up(original: Function, *args: Any, **kwargs: Any) -> None:
 def _destroy_world(original: Function, should_destroy: bool, **how: bool) -> None:
     """The wait for peers replaces Bridge's barrier, and the exception at hand its `abort`."""
     if should_destroy:
-        patched_destroy.tear_down(current(), None)
+        patched_destroy.tear_down_groups(current(), None)

@@ -2,20 +2,23 @@
 
 import contextlib
 import functools
+import types
 
 from nccl_teardown._base import timing
 from nccl_teardown._base.stop import Notice
+from nccl_teardown._context import Context
 from nccl_teardown._errors import exit_code
+from nccl_teardown._job.attachment import install_with, world_changed
+from nccl_teardown._job.current import assemble
 from nccl_teardown._job.ending import end_for_caller
-from nccl_teardown._job.hooks import Work
 from nccl_teardown._job.job import Job
-from nccl_teardown._job.lifetime import Lifetime
 from nccl_teardown._job.options import Options
-from nccl_teardown._job.process import Process
-from nccl_teardown._world.context import Context
-from nccl_teardown._world.request import Request
+from nccl_teardown._job.runner import Lifetime
+from nccl_teardown._job.save import Save
+from nccl_teardown._job.saving import add_save
+from nccl_teardown._teardown.request import Request
 
-from .fakes import FakeSystem, FakeTorch
+from .fakes import FakeSystem, FakeTorch, nothing
 from .scheduler import ProcessClock, Scheduler
 from .store import Link, Server
 
@@ -29,8 +32,8 @@ class Rank:
         self.link = Link(cluster.server, self.clock)
         self.torch = FakeTorch(self.clock, self.link, cluster.meetings)
         self.system = FakeSystem(self)
-        self.process = Process(Context(self.clock, self.system, self.torch))
-        self.torch.world_changed = self.process.world_changed
+        self.process = assemble(Context(self.clock, self.system, self.torch))
+        self.torch.world_changed = functools.partial(world_changed, self.process)
         self.sleep = self.clock.sleep
         self.code = self.error = self.ended_at = None
         self.reports, self.ran = [], []
@@ -53,15 +56,22 @@ class Rank:
             if self.link.is_hosted_here():
                 self.cluster.server.kill()
 
-    def freeze(self, seconds):
-        self.clock.frozen_until = self.cluster.scheduler.now + seconds
+    def freeze(self, seconds, is_stopped=True):
+        """A process that is only starved, as of the GIL, has a clock that runs on."""
+        until, now = self.cluster.scheduler.now + seconds, self.cluster.scheduler.now
+        if is_stopped:
+            self.clock.stopped_for += until - max(self.clock.stopped_until, now)
+            self.clock.stopped_until = until
+        self.clock.frozen_until = until
         if self.link.is_hosted_here():
             self.cluster.server.frozen_until = self.clock.frozen_until
 
-    def sigterm(self, limit):
-        """What the handler does when the program's own handler returns."""
-        end = self.clock.at(self.cluster.scheduler.now + limit)
-        self.process.context.hurry.notice.set(Notice(end.shifted(-limit * timing.ABORT_SHARE), end))
+    def sigterm(self, limit, is_fatal=False):
+        """What our handler notes. Unless it `is_fatal`, the program's own handler has returned."""
+        end = self.clock.after(limit)
+        cutoff = end.shifted(-limit * timing.SIGNAL_RESERVE)
+        self.process.context.hurry.notice.set(Notice(cutoff, end, is_fatal=is_fatal))
+        self.process.context.changed.ring()
 
     @contextlib.contextmanager
     def _timed(self, worst):
@@ -83,7 +93,7 @@ class Rank:
             then()
             self.ran.append(name)
 
-        return self.process.add_hook(Work(name, work, timeout=timeout, **{"always": False} | kind))
+        return add_save(self.process, Save(name, work, timeout=timeout, **{"always": False} | kind))
 
     def destroy_process_group(self, group=None, *, timeout=30, hooks=0, **options):
         request = Request.checked(self.torch, group, timeout=timeout, **options)
@@ -92,14 +102,18 @@ class Rank:
         return self.reports[-1]
 
     def install(self, **options):
-        self.process.install(Options(**options), lambda patches: None, {})
+        install_with(Options(**options), {}, self.process)
 
     def _job(self, options, **more):
         job = Job(
             self.process,
             Options(**options),
             show=lambda rank, error: None,
-            on_end=lambda report, error: self.reports.append(report),
+            file=types.SimpleNamespace(
+                finish=lambda report, error: self.reports.append(report),
+                update=nothing,
+                note_exit_code=nothing,
+            ),
             **more,
         )
         job.open()

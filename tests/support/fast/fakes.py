@@ -1,11 +1,15 @@
 """A torch whose groups only count their frees, and a system whose exits are only recorded."""
 
+import contextlib
 import traceback
+
+import greenlet
 
 from nccl_teardown._base import timing
 from nccl_teardown._base.clock import Latch
-from nccl_teardown._base.interpreter import Place
+from nccl_teardown._base.threads import Place
 from nccl_teardown._diagnosis.evidence import GroupState, Operation
+from nccl_teardown._torch.calls import Activity
 from nccl_teardown._torch.seam import Torch
 from nccl_teardown._torch.target import Kind, Target
 
@@ -64,8 +68,9 @@ class FakeTorch(Torch):
     recorded_error = wait_for_completion_hooks = stock_peer_waits = is_non_member = nothing
     watch_groups = watch_async_saves = watch_init = is_communicating = close_gloo = nothing
     is_backend = is_mesh = is_of_mesh = clear_mesh_caches = launchers_store = nothing
-    watch_captures = has_sleeping_watchdog = has_own_store = nothing
-    was_aborted = device_is_dead = has_team_pools = nothing
+    watch_new_groups = watch_captures = has_sleeping_watchdog = has_own_store = nothing
+    was_aborted = device_is_dead = has_team_pools = bind_for_reading = nothing
+    unrecorded_gloo_sends = idle_gloo_groups = staticmethod(lambda targets: set())
     has_captured_graphs = staticmethod(lambda seconds: False)
     calls_in_progress = list
 
@@ -117,10 +122,18 @@ class FakeTorch(Torch):
         return 0
 
     def synchronize(self):
+        greenlet.getcurrent().waits_for_device = True
         self.device.synchronize()
         for group in self.made:
             if group.work:
                 self.clock.never().wait(group.work)
+        greenlet.getcurrent().waits_for_device = False
+
+    def activity_of(self, thread):
+        return Activity.DEVICE if thread.waits_for_device else Activity.WORKING
+
+    def finished_counts(self, nccl):
+        return tuple(group.started - len(group.unfinished()) for group in self.made)
 
     def live_graphs(self, seconds):
         return []
@@ -146,7 +159,9 @@ class FakeSystem:
     native_threads_run_python = nothing
     other_threads_are_working = is_multiprocessing_child = has_stuck_communicators = nothing
     can_handle_signals = prepare_for_exit_timer = uncaught = parent_pid = nothing
-    launcher = nothing
+    launcher = finalize_program = nothing
+    current_thread = staticmethod(greenlet.getcurrent)
+    as_ordinary_thread = contextlib.nullcontext
 
     def __init__(self, rank):
         self._rank, self._clock = rank, rank.clock
@@ -155,12 +170,18 @@ class FakeSystem:
         self.marks, self._timer_is_due = set(), float("inf")
 
     def place_of(self, thread):
-        """The main thread's innermost frame that is not part of waiting."""
-        top = self._clock.main and self._clock.main.gr_frame
+        """Its innermost frame that is not part of waiting."""
+        top = thread.gr_frame
         for frame, _ in traceback.walk_stack(top) if top else ():
             if not Place(frame).module.endswith(("scheduler", "clock")):
                 return Place(frame, frame.f_lasti)
         return Place()
+
+    def main_thread(self):
+        return self._clock.first_thread
+
+    def steps_of(self, thread):
+        return thread.steps
 
     def handled_by(self, thread):
         return self._clock.handled

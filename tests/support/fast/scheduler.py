@@ -41,7 +41,7 @@ class Scheduler:
             except Exception as error:
                 self.errors.append(error)
 
-        self._tasks.append(greenlet.greenlet(body, self._loop))
+        self._tasks.append(Task(body, self._loop))
         return self._tasks[-1]
 
     def pause(self):
@@ -70,18 +70,31 @@ class Alarm:
         self._rung, self._wake = False, None
 
 
+class Task(greenlet.greenlet):
+    """It plays a thread."""
+
+    daemon, steps, waits_for_device, ident = True, 0, False, None
+
+    def is_alive(self):
+        return not self.dead
+
+
 class ProcessClock(Clock):
     """The clock and the threads of one process, which can be frozen, killed and signalled."""
 
     def __init__(self, scheduler):
         self.scheduler, self.alive, self.frozen_until = scheduler, True, 0.0
+        self.stopped_for = self.stopped_until = (
+            0.0  # As the real clock, this one does not count that.
+        )
         self.main, self.threads, self.can_start_threads = None, [], True
         self.handled = None  # The exception that the main thread had in hand when it last waited.
         self._handlers, self._wake_main, self._countdown = [], None, None
 
     def now(self):
         self._may_take_signal()
-        return self.scheduler.now
+        stopped = self.stopped_for - max(self.stopped_until - self.scheduler.now, 0)
+        return self.scheduler.now - stopped
 
     def wall(self):
         return EPOCH + self.scheduler.now
@@ -98,7 +111,7 @@ class ProcessClock(Clock):
         self._may_take_signal()
 
     def start_main(self, function):
-        self.main = self.scheduler.new_task(function)
+        self.main = self.first_thread = self.scheduler.new_task(function)
         self.soon(self.main.switch)
 
     def running(self):
@@ -127,6 +140,7 @@ class ProcessClock(Clock):
         if seconds < 1e6:
             self.soon(wake, seconds)
         self.scheduler.pause()
+        task.steps += 1
         self._may_take_signal()
 
     def sleep(self, seconds):

@@ -1,0 +1,28 @@
+// Shows what another thread of this process is doing. It makes no CUDA call.
+#pragma once
+
+#include <csignal>
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace teardown {
+
+// The library and the symbol of the thread's innermost native frames. It needs no GIL.
+//
+// The thread takes its own stack in a handler of SIGURG. A signal can cut a sleep or a write short,
+// so the thread is asked only while it runs or waits on a futex. Otherwise, or if the program has a
+// use for SIGURG, the answer is empty.
+std::vector<std::pair<std::string, std::string>> nativeStack(int thread);
+
+// Whether SIGURG is ours or nobody's.
+bool urgentSignalIsFree();
+// Gives SIGURG our handler, if it is free. From now on that passes every signal that is not for a
+// sample to `others`, unless that is null.
+bool claimUrgentSignal(void (*others)(int, siginfo_t*, void*));
+
+// Differs from the last answer if the main thread has run any Python since then.
+uint64_t mainThreadSteps();
+
+}  // namespace teardown

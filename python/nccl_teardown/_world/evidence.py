@@ -1,0 +1,165 @@
+"""Takes this rank's evidence."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import math
+import traceback
+from types import FrameType
+from typing import Any
+
+from .._base import timing
+from .._base.background_call import BackgroundCall
+from .._base.clock import Deadline
+from .._base.stop import Cause, StopSignal
+from .._context import Context
+from .._diagnosis import errors
+from .._diagnosis.evidence import CAUSE, ENDING, SIGNAL, TIMEOUT, TRAINING, Evidence
+from .._errors import describe, traceback_of
+from .._report import Reason
+from .._torch.calls import Activity
+from .progress import Progress, ProgressMeter
+from .rank import LocalRank
+
+
+def cause_of(context: Context, rank: int, error: BaseException, text: str = "") -> Cause:
+    """`error` as this rank's failure. It has an origin if it is no symptom."""
+    cause = Cause(Reason.ERROR, text or describe(error), rank, traceback=traceback_of(error))
+    with contextlib.suppress(Exception):  # The failure goes on without a diagnosis.
+        if (kind := errors.classify(error)[0]) == CAUSE:
+            place = errors.with_place(error)
+            return dataclasses.replace(cause, operation=place, origin=context.system.origin())
+        return dataclasses.replace(cause, timed_out=kind == TIMEOUT)
+    return cause
+
+
+def _before_signal(frames: list[tuple[FrameType, int]]) -> list[tuple[FrameType, int]]:
+    """Without our signal handler, if the thread has stopped in it."""
+    ours = list(
+        itertools.takewhile(lambda f: errors.package_of(f[0]) == "nccl_teardown", frames[::-1])
+    )
+    names = [frame.f_code.co_name for frame, _ in ours]
+    return frames[: -1 - names.index("_handle_signal")] if "_handle_signal" in names else frames
+
+
+class EvidenceTaker:
+    """Its World owns it. Any thread may call, and only `take` waits, until its deadline at most."""
+
+    def __init__(self, context: Context, local: LocalRank, stop: StopSignal) -> None:
+        self._context, self._clock, self._local, self._stop = context, context.clock, local, stop
+        self._error: dict[str, Any] = {}
+        self.latest: Evidence | None = None  # Of those that were taken over real trouble.
+        self.gave_up = False  # A teardown sets it while it knows that its work ran out of time.
+
+    def note_error(self, error: BaseException, signal: str = "") -> None:
+        """Keeps what the first error says, and not the error, which holds the program's tensors."""
+        if not self._error:
+            with contextlib.suppress(Exception):  # The failure goes on without a diagnosis.
+                where = {} if error.__traceback__ else self._of_thread(is_stall=True)
+                self._error = self._of_error(error, signal) | where
+
+    def _of_error(self, error: BaseException, signal: str = "") -> dict[str, Any]:
+        kind, link = (SIGNAL, error) if signal else errors.classify(error)
+        text = signal or (errors.with_place(link) if kind == CAUSE else describe(link)[:300])
+        earlier = (e for e in errors.chain(link) if e is not link and errors.is_own_failure(e))
+        handled = None if kind == CAUSE else next(earlier, None)
+        found = {"error": text, "error_is": kind, "is_still": True}
+        found["handling"] = errors.with_place(handled) if handled else ""
+        frames = errors.frames_of(link)
+        return found | (self._of_frames(frames) if frames else {})
+
+    def _of_frames(self, frames: list[tuple[FrameType, int]]) -> dict[str, Any]:
+        stack, where = errors.describe_stack(frames)
+        inner = [frame for frame, _ in _before_signal(frames)]
+        call = self._context.torch.call_in(inner, self._local.targets())
+        return dict(
+            zip(("call", "call_group", "call_peer"), call, strict=True), stack=stack, where=where
+        )
+
+    def _of_thread(self, *, is_stall: bool) -> dict[str, Any]:
+        system, thread = self._context.system, self._local.training_thread()
+        handled, frame = system.handled_by(thread), system.place_of(thread).frame
+        frames = _before_signal(list(traceback.walk_stack(frame))[::-1] if frame else [])
+        found = self._of_frames(frames)
+        if handled is not None and errors.is_own_failure(handled):
+            found["handling"] = errors.with_place(handled)
+        elif handled is not None and not is_stall and errors.classify(handled)[0] != CAUSE:
+            return self._of_error(handled)
+        is_in_ours = bool(frames) and errors.package_of(frames[-1][0]) == "nccl_teardown"
+        return found | ({"phase": ENDING} if is_in_ours else {})
+
+    def _progress(self, deadline: Deadline) -> Progress:
+        """A thread that moves may be about to block, or to let an error out."""
+        local, meter = self._local, ProgressMeter(self._context)
+        thread, limit = local.training_thread(), deadline.shifted(-2 * timing.DRAIN_LOOK)
+        is_in_ours = self._context.system.place_of(thread).module.startswith("nccl_teardown")
+        if any(t.whole_world or is_in_ours for t in local.teardowns.draining()):
+            return Progress(Activity.DEVICE, math.inf)  # It will start no more operations.
+        if local.teardowns.running and is_in_ours:
+            return Progress()
+        while not (progress := meter.look(thread)).still_for > timing.LOOK:
+            if limit.within(timing.LOOK / 2).poll(lambda: self._error) or limit.passed():
+                break
+        return progress
+
+    def take(
+        self, deadline: Deadline, *, brief: bool = False, is_stall: bool = False, **known: Any
+    ) -> Evidence:
+        """`brief` asks neither torch nor the device. `known` has fields of Evidence, and with
+        "gloo_before" the time at which a teardown began to use Gloo itself."""
+        local, gloo_before = self._local, known.pop("gloo_before", None)
+        found: dict[str, Any] = {"origin": self._context.system.origin()}
+        if not (brief or self._error) and (is_stall or local.phase() == TRAINING):
+            progress = self._progress(deadline)
+            is_still = progress.still_for > timing.LOOK
+            found |= {"is_still": is_still, "is_waiting": progress.is_waiting}
+            found["device"] = "busy" if is_still and progress.activity is Activity.DEVICE else ""
+        found |= self._of_thread(is_stall=is_stall) | local.facts
+        if (phase := local.phase()) != TRAINING:
+            found["phase"] = phase
+        if self._error:
+            found |= {"phase": TRAINING} | self._error
+        found["freed"] = " ".join(local.teardowns.freed)
+        found["gave_up"] = self.gave_up or found.get("gave_up", False)
+        evidence = Evidence(local.rank, local.size, **(found | known))
+        if not brief:
+            # Only a rank that has failed, or is freeing its groups, can have no capture to spoil.
+            may_ask = not is_stall and (self._stop.has_failed or bool(local.teardowns.running))
+            evidence = self._with_groups(evidence, deadline, gloo_before, may_ask_device=may_ask)
+        if not is_stall:
+            self.latest = evidence
+        return evidence
+
+    def _with_groups(
+        self, one: Evidence, deadline: Deadline, gloo_before: int | None, *, may_ask_device: bool
+    ) -> Evidence:
+        torch, local, state = self._context.torch, self._local, one.device
+        targets = local.targets()
+        device = local.device() if local.device_at_end is None else local.device_at_end
+        is_at_rest = one.is_still or one.phase != TRAINING
+        if may_ask_device and is_at_rest and not state and any(t.uses_nccl for t in targets):
+            idle = BackgroundCall(self._clock, "drain", torch.synchronize)
+            ended = deadline.within(timing.DRAIN_LOOK).wait(idle.ended)
+            state = "busy" if not ended else "" if idle.error else "idle"
+
+        def read() -> Evidence:
+            torch.bind_for_reading(device)
+            if may_ask_device and torch.device_is_dead(device):
+                return dataclasses.replace(one, device="dead")
+            groups, recorded = torch.group_states(targets, state == "idle", gloo_before)
+            doomed = {key for teardown in local.teardowns.running for key in teardown.keys}
+            groups = [
+                g._replace(is_being_freed=g.key.removesuffix("-gloo") in doomed) for g in groups
+            ]
+            is_unexplained = state == "busy" and all(op.done for g in groups for op in g.operations)
+            graphs = one.has_graphs or (
+                is_unexplained and may_ask_device and torch.has_captured_graphs(timing.DRAIN_LOOK)
+            )
+            found = {"groups": tuple(groups), "has_recorder": recorded, "has_graphs": graphs}
+            return dataclasses.replace(one, device=state, **found)  # type: ignore[arg-type]
+
+        call = BackgroundCall(self._clock, "read-records", read)
+        deadline.wait(call.ended)
+        return call.value or dataclasses.replace(one, all_groups=False, phase=ENDING)
