@@ -263,6 +263,10 @@ def test_a_planted_bug_is_caught(monkeypatch, owner, name, bug, finding):
     with pytest.raises(AssertionError, match=finding):
         for seed in range(2000):
             plan = plan_for(seed)
-            can_show = name != "decide" or "paused" in [fault["kind"] for fault in plan["faults"]]
-            if plan["size"] < 7 and can_show:
-                run(seed, last_step=0)
+            if name == "decide":  # It shows only if the last vote comes just as grace runs out.
+                dice = random.Random(seed)
+                when, length = SAVE + dice.random() / 100, GRACE + dice.uniform(-0.005, 0.005)
+                starved = {"kind": "paused", "rank": 3, "when": when, "length": length}
+                plan |= {"size": 5, "way": "patient", "pairs_first": False, "faults": [starved]}
+            if plan["size"] < 7:
+                run(seed, **plan | {"last_step": 0})
