@@ -210,6 +210,7 @@ def test_explain_names_the_culprit(ranks, seed):
     if incident in ("killed", "frozen"):  # Rank 0 runs the store, whose loss is another incident.
         culprit = plan["culprit"] = max(culprit, 1)
     flags = ["--report-dir=reports", "--preempt-timeout=6", "--teardown-timeout=10"]
+    flags.append("--peer-timeout=20")  # For work that may only be slow, and ranks that still work.
     variables = {RANKS_PER_HOST: str(plan["per_host"]), "TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}
     job = ranks(main, size=size + (incident == "store-lost"), runner=flags, env=variables, **plan)
     job.wait(120, ranks=[r for r in range(size) if (incident, r) != ("frozen", culprit)])

@@ -155,7 +155,9 @@ def test_a_victim_that_is_blocked_in_a_compiled_kernels_launch_is_ended(gpu_rank
     env = compiler | pace(launch_queue=1024) | {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
     job = gpu_ranks(main, runner=["--preempt-timeout=3"], env=env).wait(80, ranks=[1])
     os.kill(job[0].pid, signal.SIGTERM) if job[0].code is None else None  # As a launcher would.
-    assert job.wait(10).codes in ([1, 1], [143, 1]) and "went_on" not in job[0].notes, job
+    assert job.wait(10).codes in ([1, 1], [-signal.SIGTERM, 1]) and "went_on" not in job[0].notes, (
+        job
+    )
 
 
 def test_abort_after_wakes_a_blocked_thread_through_revoke(gpu_ranks):

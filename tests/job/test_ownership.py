@@ -383,7 +383,7 @@ def test_on_a_real_store_the_monitor_blocks_reconnects_and_leaves_no_keys(ranks)
             assert [key.rpartition("/")[2] for key in ours if "used-by" not in key] == [
                 "epoch-of-2"
             ], ours
-        with nt.guard(on_peer_failure="exit"):
+        with nt.guard(on_peer_failure="exit", peer_timeout=1):
             rank.init("gloo", **options)
             time.sleep(0.5)
             assert "nt-monitor" in threads()

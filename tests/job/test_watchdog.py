@@ -55,7 +55,7 @@ def break_and_block(backend, fault, save=3):
 )
 @pytest.mark.slow
 def test_a_broken_group_ends_the_job_through_its_saves(ranks, nccl_backend, way, fault, words):
-    entry = WAYS_IN[way] | ({"runner": ["--preempt-timeout=2"]} if fault == "device" else {})
+    entry = WAYS_IN[way] | ({"runner": ["--peer-timeout=2"]} if fault == "device" else {})
     variables = AS_UNDER_TORCHRUN | SEPARATE_HOSTS
     job = ranks(break_and_block, env=variables, backend=nccl_backend, fault=fault, **entry)
     job.wait(ranks=[0])

@@ -29,7 +29,7 @@ if __name__ == "__main__":
     job = ranks(script, size=1, runner=["--preempt-timeout=90"])
     writer = os.pidfd_open(job.wait_for_note("writer"))
     os.killpg(job[0].pid, number)  # The writer is still importing torch.
-    assert job.wait(100).codes == [128 + number], job
+    assert job.wait(100).codes == [-number], job
     assert (job.folder / "saved" / ".metadata").exists()
     assert job.until(lambda: has_ended(writer), 10)
 

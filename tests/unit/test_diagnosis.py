@@ -62,6 +62,21 @@ def test_nor_is_one_whose_collective_is_queued_behind_a_peers_stuck_one():
     ) == ("hung", [3])
 
 
+@pytest.mark.parametrize(("first", "stuck"), [("finished", {1, 2}), ("training", set())])
+def test_a_stage_whose_receive_is_queued_is_stuck_only_behind_a_finished_one(first, stuck):
+    def stage(rank, traffic, *pending, **fields):
+        operations = [Operation(0, name, peer=peer, age=9.0) for name, peer in pending]
+        state = group("pp", [0, 1, 2], 4, *operations)._replace(traffic=traffic)
+        return said(rank, 3, state, device="busy", **fields)
+
+    stages = [
+        stage(0, ((1, 7, 7),), phase=first),
+        stage(1, ((0, 9, 9), (2, 9, 9)), ("recv", 0), ("send", 2), ("recv", 2)),
+        stage(2, ((1, 8, 9),), ("recv", 1)),
+    ]
+    assert analyse(stages, Absence()).stuck == stuck
+
+
 @pytest.mark.parametrize(("age", "right"), [(3, ("signal", [])), (30, ("hung", [1]))])
 def test_a_short_wait_before_sigterm_is_no_proof(age, right):
     waiter = said(0, 2, group("w", [0, 1], 5, 5, age=age), error="SIGTERM", error_is="signal")

@@ -89,7 +89,7 @@ class _Analysis:
         stuck = self._graph.stuck()
         for parties, _, is_stuck in self._mismatches():
             stuck.update(*parties if is_stuck else ())
-        nobody_works = not self._silent and self._graph.nobody_works()
+        nobody_works = not self._silent and self._graph.nobody_works(stuck)
         diagnosis = next(found for step in steps if (found := step()))
         return Finding(diagnosis, frozenset(stuck), nobody_works)
 

@@ -183,20 +183,41 @@ class WaitGraph:
             is_freed = state.is_being_freed if state else wait.group.key in one.freed.split()
             return one.phase == FINISHED or is_freed
 
-        stuck = {rank for rank, one in self.evidence.items() if self.of[rank] and one.is_held}
-        waits = {wait for rank in stuck for wait in self.of[rank]}
+        held = {rank for rank, one in self.evidence.items() if one.is_held}
+        waits = {wait for rank in held for wait in self.of[rank]}
         hopeless = {w for w in waits if any(never_comes(rank, w) for rank in w.absent)}
+        behind = self._queued_behind({rank for wait in hopeless for rank in wait.waiters})
+        stuck = {rank for rank in held if self.of[rank] or rank in behind}
         while True:
             endless = hopeless | {wait for wait in waits if not wait.absent.isdisjoint(stuck)}
-            if (kept := {r for r in stuck if endless.issuperset(self.of[r])}) == stuck:
+            kept = {
+                r for r in stuck if endless.issuperset(self.of[r]) and behind.get(r, r) in stuck
+            }
+            if kept == stuck:
                 return stuck
             stuck = kept
 
-    def nobody_works(self) -> bool:
+    def _queued_behind(self, doomed: set[int]) -> dict[int, int]:
+        """The ranks whose oldest send or receive the peer has enqueued, with that peer, where the
+        peer waits for `doomed` in the end. Anywhere else, one of the two may only be computing."""
+        followers, awaited = defaultdict(list), self.waits_for()
+        for rank, oldest in self._oldest.items():
+            if oldest and not self.of[rank]:
+                followers[oldest[1].peer].append(rank)
+        queue, seen, found = list(doomed), set(), {}
+        for peer in queue:
+            found.update(dict.fromkeys(later := followers.pop(peer, []), peer))
+            waits = set(awaited.pop(peer, ())) - seen
+            seen |= waits
+            queue += later + [rank for wait in waits for rank in wait.waiters]
+        return found
+
+    def nobody_works(self, stuck: set[int]) -> bool:
         """Whether some ranks have finished, and each of the others is held and waits for a peer.
         That proves nothing of a call such as new_group, which does not say for whom."""
         return any(one.phase == FINISHED for one in self.evidence.values()) and all(
             one.phase == FINISHED
+            or rank in stuck
             or (one.is_held and bool(self.of[rank] or (one.call and not one.call_group)))
             for rank, one in self.evidence.items()
         )
