@@ -126,14 +126,15 @@ void bindWorkMark(py::module_& module) {
       });
 }
 
+// In every pybind11, the word after Python's header points to the C++ object, or to something else
+// that can be read. Its users check the object's virtual table.
+void* objectOf(const py::handle& bound) { return *reinterpret_cast<void**>(bound.ptr() + 1); }
+
 void bindTorch(py::module_& module) {
   py::class_<TorchBackend>(module, "TorchBackend")
       .def_static("of",
                   [](const std::string& library, const py::handle& backend) {
-                    // In every pybind11, the word after Python's header points to the C++ object,
-                    // or else to an array, which the check of the virtual table then refuses.
-                    void* object = *reinterpret_cast<void**>(backend.ptr() + 1);
-                    return TorchBackend::of(library, object);
+                    return TorchBackend::of(library, objectOf(backend));
                   })
       .def("communicator",
            [](const TorchBackend& backend) {
@@ -142,6 +143,10 @@ void bindTorch(py::module_& module) {
       .def("was_aborted", [](const TorchBackend& backend) {
         return withoutGil([&] { return backend.wasAborted(); });
       });
+  module.def("prefixed_key",
+             [](const std::string& library, const py::handle& store, const std::string& key) {
+               return prefixedKey(library, objectOf(store), key);
+             });
   module.def("flight_records", [](const std::string& library, bool entries, bool onlyActive) {
     return withoutGil([&] { return flightRecords(library, entries, onlyActive); });
   });

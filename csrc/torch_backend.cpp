@@ -65,6 +65,17 @@ void* TorchBackend::communicator() const {
   }
 }
 
+std::optional<std::string> prefixedKey(const std::string& library, void* store,
+                                       const std::string& key) {
+  auto table = find<void**>(library, "_ZTVN4c10d11PrefixStoreE");
+  auto join = find<std::string (*)(void*, const std::string&)>(
+      library,
+      "_ZN4c10d11PrefixStore7joinKeyERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE");
+  if (!table || !join || !_GLIBCXX_USE_CXX11_ABI) return std::nullopt;
+  if (*static_cast<void***>(store) != table + kTableHeader) return std::nullopt;
+  return join(store, key);
+}
+
 std::optional<std::string> flightRecords(const std::string& library, bool entries,
                                          bool onlyActive) {
   // The name says that the string is the C++11 kind, which is the one that this module uses.

@@ -34,6 +34,10 @@ class TorchBackend {
 
 bool heartbeatsCanBeRead(const std::string& library);
 
+// `key` as the c10d::PrefixStore at `store` hands it on. Empty where that cannot be asked.
+std::optional<std::string> prefixedKey(const std::string& library, void* store,
+                                       const std::string& key);
+
 // The classic backend's flight recorder, as JSON. It queries CUDA events, so it can block for ever.
 std::optional<std::string> flightRecords(const std::string& library, bool entries, bool onlyActive);
 

@@ -6,7 +6,7 @@ from nccl_teardown._base import timing
 from nccl_teardown._base.stop import Cause
 from nccl_teardown._job.failure_files import Failure
 from nccl_teardown._report import Diagnosis, Reason
-from nccl_teardown._torch.stores import is_local
+from nccl_teardown._torch.store_connection import is_local
 from support.fast.cluster import later
 
 

@@ -56,7 +56,7 @@ TAKE_SECONDS = {"after", "within", "shifted", "sleep", "bound", "timedelta", "ac
         "LOOK + RECOVERY + STANDSTILL < TORCH_KILL_DELAY",
         "STANDSTILL + HEARTBEAT < HOOKS_START",
         "HEARTBEAT + LATE < HOST_LINGER < SAVER_SILENCE",
-        "STORE_WAIT * 1000 < 2**31",
+        "3 * 60 < KEEP_ALIVE < 350",
     ],
 )
 def test_the_durations_fit_together(inequality):

@@ -31,7 +31,6 @@ RESTART_THREAD_LIMIT = 10.0  # What Megatron's in-process restart gives its clea
 # Waiting.
 
 FOREVER = 1e8  # Longer than any job, and short enough for every clock that a wait is handed to.
-STORE_WAIT = 20 * 86400.0  # torch keeps a store's timeout as 32 bits of milliseconds.
 SIGNAL_SLICE = 0.1  # A signal that another thread took does not wake the main thread.
 FIRST_POLL = 0.002  # Where nothing can wake a waiter, it looks again after this at first,
 LONGEST_POLL = 0.05  # and after this at most.
@@ -57,6 +56,7 @@ GRAPH_PATIENCE = 2.0  # A free that takes several NCCL polls may wait for a CUDA
 GRAPH_SHARE = 0.5  # A program that goes on may need its graphs, so frees get this part of the time.
 UNKNOWN_GRAPH = 2.0  # After GRAPH_PATIENCE, for a subgroup's free while some other graph is alive.
 HEAP_WALK = 1e-7  # For each allocated block, the time that the search for graphs may hold the GIL.
+COUNTS_DELAY = 0.1  # A teardown that has no verdict by then compares the ranks' collectives.
 STOCK_PATIENCE = 2.0  # A peer is missing this long before we look for it in torch's own destroy.
 PEER_LOOK = 0.25  # Between looks for such peers, and for peers that are not guarded.
 WORLD_LOOK = 1.0  # Between a subgroup's looks at whether a peer has aborted the whole world.
@@ -85,8 +85,8 @@ WATCH_RENEWAL = 10.0  # and a rank that is still waiting repeats it after this.
 SHORTEST_SILENCE = 5.0  # A rank that is silent for less has only missed a few heartbeats.
 FIRST_REMINDER = 10.0  # A finished rank says whom it waits for after this,
 REMINDER = 60.0  # and again after each of these.
-CONNECT_LIMIT = 30.0  # For a new connection to the store, whose server may be asking DNS.
-CONNECT_LOOK = 1.0  # Until the first look at whether the server has gone meanwhile. It doubles.
+KEEP_ALIVE = 240.0  # A wait on the store is renewed after this. NATs forget a connection at 350 s.
+STORE_LIMIT = 6.0  # A store that takes longer is lost. Its server may spend 5 s on asking DNS.
 FIRST_RECONNECT = 0.1  # The pause after a lost connection. It doubles with each failure,
 LONGEST_RECONNECT = 5.0  # up to this.
 NEWS_POLL = 0.2  # Between looks at a FileStore or HashStore, where no wait can be woken.
@@ -164,6 +164,16 @@ def crowd(ranks: int) -> float:
     """The least pause between two requests that every rank may be repeating. The store has one
     thread, which this leaves mostly free for the requests that somebody is waiting for."""
     return ranks * STORE_TURN
+
+
+def store_answer(ranks: int) -> float:
+    """A request that has had no answer for this long is made again, on a new connection."""
+    return max(STORE_PATIENCE / 2, 5 * crowd(ranks))
+
+
+def store_limit(ranks: int) -> float:
+    """For that connection. Each costs the server a reverse lookup, and all ranks may want one."""
+    return max(STORE_LIMIT, 100 * crowd(ranks))
 
 
 def heartbeat(ranks: int) -> float:

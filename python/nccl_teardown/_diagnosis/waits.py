@@ -204,7 +204,7 @@ class WaitGraph:
         for rank, oldest in self._oldest.items():
             if oldest and not self.of[rank]:
                 followers[oldest[1].peer].append(rank)
-        queue, seen, found = list(doomed), set(), {}
+        queue, seen, found = list(doomed), set[Wait](), {}
         for peer in queue:
             found.update(dict.fromkeys(later := followers.pop(peer, []), peer))
             waits = set(awaited.pop(peer, ())) - seen

@@ -40,7 +40,7 @@ class Agreement:
         *,
         may_vote_on_arrival: bool = False,
     ) -> None:
-        self._member, self._clock, self._ballot_of = member, member.clock, ballot_of
+        self._member, self._clock, self.ballot_of = member, member.clock, ballot_of
         self._ballots = list(dict.fromkeys(ballot_of.values()))
         self._whole_world = self._ballots[0].name == WORLD
         self._stock_peer_waits = stock_peer_waits
@@ -51,7 +51,7 @@ class Agreement:
         # waiting, this rank's work may still finish.
         self.peer_has_aborted = Latch[Cause]()
         self._began = self._clock.after(0)
-        self._over = Latch[None]()
+        self.is_over = Latch[None]()
         self._listening = self._keeping_in_touch = self._voted = False
         self._calls: list[BackgroundCall[Any]] = []
         self._arriving: BackgroundCall[None] | None = None
@@ -125,7 +125,7 @@ class Agreement:
     def _keep_in_touch(self) -> None:
         """While this rank waits, has the monitors tell dead peers from late ones."""
         renewal, looked = self._began.shifted(timing.LATE), False
-        while not self.stop.wait(renewal.within(timing.WORLD_LOOK), self._over, self.verdicts):
+        while not self.stop.wait(renewal.within(timing.WORLD_LOOK), self.is_over, self.verdicts):
             if self.stop.cause:
                 return
             if renewal.passed():
@@ -149,7 +149,7 @@ class Agreement:
             self._member.note_verdict(verdicts[self._ballots[0]])
         for verdict in verdicts.values():
             self._note_abort(verdict)
-        self.verdicts.set({k: b.verdict_on(k, verdicts[b]) for k, b in self._ballot_of.items()})
+        self.verdicts.set({k: b.verdict_on(k, verdicts[b]) for k, b in self.ballot_of.items()})
 
     def _listen(self) -> None:
         self._await([ballot.verdict for ballot in self._ballots])
@@ -159,7 +159,7 @@ class Agreement:
         if self._whole_world:
             self._ballots[0].vote(objections)
             return
-        for key, ballot in self._ballot_of.items():
+        for key, ballot in self.ballot_of.items():
             if key in objections:
                 ballot.decide(self._abort(objections[key]))
             else:
@@ -256,9 +256,9 @@ class Agreement:
 
     def settle(self, objections: Mapping[str, Cause], deadline: Deadline, slack: float) -> Verdicts:
         """Votes, and waits for the verdicts. Forcing them can take `slack` seconds more."""
-        objects_to_all = all(key in objections for key in self._ballot_of)
+        objects_to_all = all(key in objections for key in self.ballot_of)
         if objects_to_all and not (self.stop.cause or self.verdicts.is_set):
-            own = {key: objections[key] for key in self._ballot_of}
+            own = {key: objections[key] for key in self.ballot_of}
             self.announce(own)
             return {key: self._abort(cause) for key, cause in own.items()}
 
@@ -277,7 +277,7 @@ class Agreement:
         def vote() -> Verdicts:
             self._clock.never().wait(self.arrive())
             self._vote(objections)
-            found = {key: self._member.read(b.verdict) for key, b in self._ballot_of.items()}
+            found = {key: self._member.read(b.verdict) for key, b in self.ballot_of.items()}
             return {key: v for key, v in found.items() if v and v.action is Action.ABORT}
 
         call = self._start("vote", vote)
@@ -301,13 +301,13 @@ class Agreement:
         unsure = cause is _MISSING or (self._voted and not settles)
         if unsure and proposal.action is Action.ABORT:
             proposal = self._abort(_SILENT)
-        return dict.fromkeys(self._ballot_of, proposal)
+        return dict.fromkeys(self.ballot_of, proposal)
 
     def announce(self, objections: Mapping[str, Cause]) -> Latch[float]:
         """Starts to post that this rank aborts everything. The latch says when that is done."""
         # An exception says most about the job, so it is written last and speaks for the world.
         ordered = sorted(objections.items(), key=lambda item: item[1].reason is Reason.ERROR)
-        cause_of = {self._ballot_of[key]: cause for key, cause in ordered}
+        cause_of = {self.ballot_of[key]: cause for key, cause in ordered}
 
         def decide(ballot: Ballot) -> Message:
             verdict = ballot.decide(self._abort(cause_of[ballot]))
@@ -319,7 +319,7 @@ class Agreement:
 
     def name_of(self, key: str) -> str:
         """The same on every member, and never used again."""
-        return self._ballot_of[key].name
+        return self.ballot_of[key].name
 
     def adopt(self, calls: Iterable[BackgroundCall[Any]]) -> None:
         """Makes `finish` wait for these requests too."""
@@ -327,7 +327,7 @@ class Agreement:
 
     def finish(self, deadline: Deadline) -> bool:
         """Waits for this rank's requests. Returns whether all have ended. Any thread may call."""
-        self._over.set(None)
+        self.is_over.set(None)
         if self._whole_world and self._member.epoch is not None:
             self._member.news.on_verdict = lambda verdict: None
         return all(deadline.wait(call.ended) for call in self._calls)

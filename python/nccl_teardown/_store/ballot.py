@@ -23,6 +23,10 @@ _VOTE = _HOST = _COUNT_LIMIT
 _OBJECTING = _STILL_READING = 1 << 40
 
 
+def count_in(total: int) -> int:
+    return total % _COUNT_LIMIT
+
+
 class Ballot:
     """One decision among `voters` ranks. **Every method can block for ever.**"""
 
@@ -30,8 +34,8 @@ class Ballot:
         self._member, self.name, self._voters = member, name, voters
         self._counter = f"{name}/arrived"  # It also counts the votes, and those that object.
         self.gate = f"{name}/gate"  # Exists once nobody waits for late ranks any more.
-        self.verdict = f"{name}/verdict"
-        self._readers, self._all_read = f"{name}/read", f"{name}/all-read"
+        self.verdict, self.fewest = f"{name}/verdict", f"{name}/fewest"
+        self.readers, self._all_read = f"{name}/read", f"{name}/all-read"
         self._host_waits = False
 
     def arrivals(self) -> int:
@@ -97,11 +101,11 @@ class Ballot:
         """
         member = self._member
         flags = (_STILL_READING if still_reading else 0) + (_HOST if host_until else 0)
-        total = member.count(self._readers, 1 + flags)
+        total = member.count(self.readers, 1 + flags)
 
         def all_have_read() -> bool:
             nonlocal total
-            total = member.count(self._readers)
+            total = member.count(self.readers)
             return total % _COUNT_LIMIT >= self.arrivals()
 
         if total % _COUNT_LIMIT >= self._voters:
@@ -129,6 +133,10 @@ class Ballot:
         return self._member.client.get(self._member.key(self._all_read)) == b"all"
 
     def delete(self) -> None:
-        names = (self._counter, self._readers, self.gate, self.verdict)
-        for name in (*names, *[self._all_read] * self._host_waits):
+        names = (self._counter, self.readers, self.gate, self.verdict)
+        for name in (
+            *names,
+            *[self._all_read] * self._host_waits,
+            *[self.fewest] * (self.name != WORLD),
+        ):
             self._member.client.delete(self._member.key(name))

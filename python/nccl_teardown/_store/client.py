@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any, TypeVar
 
 from .._base import timing
@@ -15,22 +14,22 @@ T = TypeVar("T")
 
 _ROOT = "nccl_teardown/"
 _NO_VALUE = "\x7fnone"
+_MOST_REMEMBERED = 256  # Of the keys that this rank has written. A world has a few dozen.
 
 
 class StoreClient:
     """Its World owns it. Any thread may call. **Every request can block for ever,** so make it in
     a BackgroundCall.
 
-    A blocked request locks its connection, so each request borrows one that nobody else has,
-    least of all torch. A request that fails is repeated once on a new connection, unless
-    repeating it could count twice.
+    A request that fails or is not answered is repeated once on a new connection, unless repeating
+    it could count twice.
     """
 
     def __init__(self, clock: Clock, store: WorldStore) -> None:
         self._clock = clock
         self._store: WorldStore | None = store
-        self._idle: list[Store] = []
-        self.is_launchers = store.is_launchers
+        self.is_launchers, self.prefix = store.is_launchers, store.prefix
+        self.written: set[str] = set()
 
     @property
     def store(self) -> WorldStore:
@@ -46,50 +45,38 @@ class StoreClient:
         return (store := self._store) is not None and store.is_hosted_here()
 
     def close(self) -> None:
-        """Lets go of the store, and of the idle connections. Never waits for a request."""
-        self._store = None
-        self._idle.clear()
+        """Lets go of the store, and ends the waits. Never blocks."""
+        store, self._store = self._store, None
+        if store is not None:
+            store.close()
 
-    def keep_ready(self, count: int) -> None:
-        """Opens connections now, so that a teardown need not."""
-        while self.store.has_connections and len(self._idle) < count:
-            self._idle.append(self.store.connect())
-        if self.is_closed:
-            self._idle.clear()
+    def _retried(self, request: Callable[[Store], T], prefix: str | None = None) -> T:
+        try:
+            return request(self.store.keys(prefix))
+        except RuntimeError:  # A lost connection raises this. One that cannot be made does not.
+            return request(self.store.keys(prefix))
 
-    def _once(self, request: Callable[[Store], T]) -> T:
-        try:
-            connection = self._idle.pop()
-        except IndexError:
-            connection = self.store.connect()
-        try:
-            answer = request(connection)
-        except Exception:
-            self._idle.clear()  # What broke this connection has probably broken the others.
-            raise
-        self._idle.append(connection)
-        if self.is_closed:
-            self._idle.clear()
-        return answer
-
-    def _retried(self, request: Callable[[Store], T]) -> T:
-        try:
-            return self._once(request)
-        except RuntimeError:  # torch's errors derive from this. A refused connection does not.
-            return self._once(request)
+    def _to_write(self, key: str) -> str:
+        if len(self.written) < _MOST_REMEMBERED:
+            self.written.add(key)
+        return _ROOT + key
 
     def add(self, key: str, amount: int) -> int:
-        return int(self._once(lambda store: store.add(_ROOT + key, amount)))
+        full = self._to_write(key)
+        if not amount:
+            return int(self._retried(lambda store: store.add(full, 0)))
+        return int(self.store.keys().add(full, amount))
 
     def append(self, key: str, text: str) -> None:
-        self._once(lambda store: store.append(_ROOT + key, text))
+        self.store.keys().append(self._to_write(key), text)
 
     def put(self, key: str, value: str) -> None:
-        self._retried(lambda store: store.set(_ROOT + key, value))
+        self._retried(lambda store: store.set(self._to_write(key), value))
 
     def swap(self, key: str, expected: str, value: str) -> bytes:
         """Compare and set, where "" expects no value. Returns what the key holds afterwards."""
-        return bytes(self._retried(lambda store: store.compare_set(_ROOT + key, expected, value)))
+        full = self._to_write(key)
+        return bytes(self._retried(lambda store: store.compare_set(full, expected, value)))
 
     def put_once(self, key: str, value: str) -> bytes:
         """The first writer wins. Unlike `set`, this fails if the server is gone."""
@@ -97,51 +84,57 @@ class StoreClient:
 
     def put_once_outside_world(self, key: str, value: str) -> bytes:
         """`put_once` on the store as it was given to init_process_group."""
-        outer = self.store.as_given_to_init
-        return bytes(self._retried(lambda store: outer(store).compare_set(_ROOT + key, "", value)))
+        outer = self.store.keys_as_given_to_init
+        return bytes(self._retried(lambda _: outer().compare_set(_ROOT + key, "", value)))
 
-    def glance(self, key: str) -> bytes | None:
-        """The value or None, in one request. On a TCPStore that wakes whoever waits for the key."""
-        value = self.swap(key, _NO_VALUE, _NO_VALUE)
-        return None if value == _NO_VALUE.encode() else value
+    def glance(self, key: str, prefix: str | None = None) -> bytes | None:
+        """The value or None, in one request. On a TCPStore that wakes whoever waits for the key.
+        `prefix` is that of an earlier world."""
+        full = _ROOT + key
+        value = self._retried(lambda store: store.compare_set(full, _NO_VALUE, _NO_VALUE), prefix)
+        return None if value == _NO_VALUE.encode() else bytes(value)
 
-    def has(self, key: str) -> bool:
-        return bool(self._retried(lambda store: store.check([_ROOT + key])))
+    def has(self, *keys: str) -> bool:
+        return bool(self._retried(lambda store: store.check([_ROOT + key for key in keys])))
 
     def get(self, key: str) -> bytes:
-        """For a key that is known to exist. torch's own `get` takes two requests."""
-        if self.store.has_connections and (value := self.glance(key)) is not None:
-            return value
-        return bytes(self._retried(lambda store: store.get(_ROOT + key)))
+        """For a key that is known to exist."""
+        if not self.store.is_remote:  # Not every such store can compare and set.
+            return bytes(self.store.keys().get(_ROOT + key))
+        if (value := self.glance(key)) is None:
+            raise RuntimeError(f"the store has lost the key {key}")
+        return value
 
-    def delete(self, key: str) -> None:
-        self._retried(lambda store: store.delete_key(_ROOT + key))
+    def delete(self, key: str, prefix: str | None = None) -> None:
+        self._retried(lambda store: store.delete_key(_ROOT + key), prefix)
+        if prefix is None:
+            self.written.discard(key)
 
-    def wait(
-        self,
-        keys: list[str],
-        *,
-        poll: float = timing.LONGEST_POLL,
-        unless: Latch[Any] | None = None,
-    ) -> bool:
-        """Returns true once all of `keys` exist. Whoever gives up on it must write them.
-
-        Only a store without connections is polled, and only there can `unless` end the wait.
-        """
-        full = [_ROOT + key for key in keys]
-        while self.store.has_connections:
-            # A long wait can lose several connections, so each that lasted a while earns a retry.
+    def wait_awhile(self, key: str, *, is_urgent: bool, unless: Latch[Any]) -> bool:
+        """Whether `key` came to exist within KEEP_ALIVE. Whoever gives up on it must write it, or
+        close the client. Only a store that cannot wait is polled, and only there does `unless`
+        count."""
+        if self.store.can_wait:
+            # Each wait that lasted a while earns a retry, since a long one can lose several.
             lasted = self._clock.after(timing.FIRST_RECONNECT)
             try:
-                self._retried(lambda store: store.wait(full, timedelta(seconds=timing.STORE_WAIT)))
+                return bool(self._retried(lambda s: s.wait_for(_ROOT + key, timing.KEEP_ALIVE)))
             except RuntimeError:
                 if not lasted.passed():
                     raise
-            else:
-                return True
+                return False
+        deadline = self._clock.after(timing.KEEP_ALIVE)
+        if self.store.is_remote and not is_urgent:  # Training must stay cheap for the server.
+            if not (exists := self.has(key)):
+                deadline.wait(unless)
+            return exists
+        poll = timing.LONGEST_POLL if is_urgent else timing.NEWS_POLL
+        return deadline.poll(lambda: unless.is_set or self.has(key), poll) and not unless.is_set
 
-        def given_up() -> bool:
-            return unless is not None and unless.is_set
-
-        self._clock.never().poll(lambda: given_up() or self._once(lambda s: s.check(full)), poll)
-        return not given_up()
+    def wait(self, keys: list[str]) -> None:
+        """Returns once all of `keys` exist. They are mostly written in their order."""
+        for key in reversed(keys):
+            while not self.wait_awhile(key, is_urgent=True, unless=Latch()):
+                pass
+            if len(keys) > 1 and key is keys[-1] and self.has(*keys):
+                return

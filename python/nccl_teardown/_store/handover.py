@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import uuid
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +19,11 @@ from .._base.clock import Latch
 from .._base.patching import PatchSets
 from .._context import Context
 from .._torch.registries import Store
+from .ballot import count_in
 from .membership import Membership
+
+_LATER_WORLDS = "nccl_teardown/after-"
+_WORLDS_BEHIND = 16  # A rank that is further behind its peers may never leave.
 
 
 def _size_of(path: str) -> int:
@@ -26,6 +31,11 @@ def _size_of(path: str) -> int:
         return os.path.getsize(path)
     except OSError:
         return 0
+
+
+def _has_own_prefix(member: Membership) -> bool:
+    """Whether no other world will ever use this one's keys."""
+    return _LATER_WORLDS in (member.client.prefix or "")
 
 
 class Handover:
@@ -47,6 +57,7 @@ class Handover:
         self._marked: Latch[Any] | None = None
         self._last_file: tuple[str, int] | None = None  # Its path and size.
         self._release_server = Latch[None]()
+        self._leftovers = deque[tuple[str | None, str, int, set[str]]](maxlen=_WORLDS_BEHIND)
 
     def enable(self, *, across_restarts: bool = False) -> None:
         """`across_restarts` is safe only if every rank asks for it before its init."""
@@ -81,6 +92,8 @@ class Handover:
 
     def label(self, member: Membership) -> bytes:
         """**This can block for ever,** but only the first time."""
+        if member.label is None and _has_own_prefix(member):
+            member.label = b""  # The store has the label of this process's first world.
         if member.label is None:
             member.label = member.client.put_once_outside_world(self._marker(), uuid.uuid4().hex)
         return member.label
@@ -90,6 +103,23 @@ class Handover:
         self._marks.setdefault(self.label(member), member.epoch or member.join())
         if (path := member.client.store.path) is not None:
             self._last_file = (path, _size_of(path))
+
+    def note_keys(self, member: Membership, readers: str) -> None:
+        """Call once this rank has counted itself in `readers`, as one that has left the world."""
+        if _has_own_prefix(member):
+            client = member.client
+            self._leftovers.append((client.prefix, readers, member.size, client.written))
+
+    def delete_leftovers(self, member: Membership) -> None:
+        """Deletes what this rank wrote in earlier worlds that every rank has left. A count that is
+        gone was deleted by a rank that saw it complete. **This can block for ever.**"""
+        for entry in list(self._leftovers) if _has_own_prefix(member) else ():
+            prefix, readers, size, keys = entry
+            count = member.client.glance(readers, prefix)
+            if count is None or (count.isdigit() and count_in(int(count)) >= size):
+                self._leftovers.remove(entry)
+                for key in list(keys):
+                    member.client.delete(key, prefix)
 
     def expect_mark(self, marked: Latch[Any]) -> None:
         """Makes the next init look for the mark, once `marked` is set."""
@@ -153,7 +183,7 @@ class Handover:
             return None
         if (epoch := self._marks.get(bytes(store.get(marker)))) is None:
             return None
-        worlds = f"nccl_teardown/after-{epoch}/size-{size}"
+        worlds = f"{_LATER_WORLDS}{epoch}/size-{size}"
         while True:
             prefix = f"{worlds}/{store.add(f'{worlds}/seat/{rank}', 1)}"
             if not store.check([f"{prefix}/given-up"]):

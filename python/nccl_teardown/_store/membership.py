@@ -20,6 +20,7 @@ WORLD_VERDICT = f"{WORLD}/verdict"
 EXPECTED = "expected"
 
 _EPOCH_LENGTH = 16
+_CALLS_KEPT = 8
 
 
 def _new_epoch() -> str:
@@ -50,6 +51,7 @@ class Membership:
         self._counted = False  # Whether the store's count of expected ranks includes this one.
         self._has_left = False
         self._news: News | None = None
+        self._stale: list[list[str]] = []
         self._last_turn: Latch[None] | None = None
         self._turn_lock = threading.Lock()
 
@@ -178,6 +180,12 @@ class Membership:
     def write_once(self, name: str, message: Message) -> Message:
         """Returns the message that came first."""
         return Message.decode(self.client.put_once(self.key(name), message.encode()))
+
+    def delete_later(self, names: list[str]) -> None:
+        """For keys that peers read only now. They go a few calls later."""
+        self._stale.append(names)
+        for name in self._stale.pop(0) if len(self._stale) > _CALLS_KEPT else ():
+            self.client.delete(self.key(name))
 
     @property
     def news(self) -> News:

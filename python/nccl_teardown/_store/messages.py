@@ -22,6 +22,7 @@ from .client import StoreClient
 # Adding a field keeps the version, since readers ignore fields that they do not know.
 VERSION = 1
 MAX_BYTES = 65536
+_KEPT = 64
 
 
 class Action(TextEnum):
@@ -129,6 +130,7 @@ class News:
 
     A store can only wait for a key to exist. A log, in keys that are numbered from 0, lets one
     blocked request hear of several kinds of event, and gives every rank the same first failure.
+    Only the last _KEPT are kept, and one more key holds the number of the first of those.
     """
 
     def __init__(self, clock: Clock, client: StoreClient, epoch: str) -> None:
@@ -164,18 +166,25 @@ class News:
     def _key(self, index: int) -> str:
         return f"{self._epoch}/news/{index}"
 
+    def _first(self) -> int:
+        first = self._client.glance(f"{self._epoch}/news/first") or b""
+        return int(first) if first[:18].isdigit() and len(first) <= 18 else 0
+
     def next(self, unless: Latch[None]) -> Message | None:
         """Blocks until there is news. For one thread at a time."""
-        key = self._key(self._unread)
-        if not self._client.wait([key], poll=timing.NEWS_POLL, unless=unless):
-            return None
-        if (posting := self._posting) is not None:  # It may be this rank's own.
-            self._clock.after(timing.STORE_PATIENCE).wait(posting)
-        index, final = self._unread, self._final.value
-        news = final[1] if final and final[0] == index else Message.decode(self._client.get(key))
-        if not is_final(news):
-            self._unread += 1
-        return self._note(news, index)
+        while not unless.is_set:
+            self._unread = index = max(self._unread, self._first())
+            if not self._client.wait_awhile(self._key(index), is_urgent=False, unless=unless):
+                continue
+            if (posting := self._posting) is not None:  # It may be this rank's own.
+                self._clock.after(timing.STORE_PATIENCE).wait(posting)
+            if (final := self._final.value) and final[0] == index:
+                return self._note(final[1], index)
+            if (data := self._client.glance(self._key(index))) is not None:
+                news = Message.decode(data)
+                self._unread += not is_final(news)
+                return self._note(news, index)
+        return None
 
     def post(self, news: Message) -> Message:
         """Returns `news`, or the earlier news that made it needless. Any thread may call."""
@@ -190,6 +199,13 @@ class News:
         while True:
             data = self._client.put_once(self._key(index), encoded)
             found, index = Message.decode(data), index + 1
+            if data == encoded.encode() and (first := self._first()) >= index:
+                self._client.delete(self._key(index - 1))  # No reader would look there any more.
+                index = first
+                continue
+            if data == encoded.encode() and index > _KEPT:
+                self._client.put(f"{self._epoch}/news/first", str(index - _KEPT))
+                self._client.delete(self._key(index - _KEPT - 1))
             if data == encoded.encode() or is_final(found):
                 return self._note(found, index - 1)
             repeated = found.action is news.action is Action.WAITING
@@ -197,8 +213,10 @@ class News:
                 return self._note(found, index - 1)
 
     def delete(self) -> None:
-        final = self._final.value
-        for index in itertools.count():
+        final, first = self._final.value, self._first()
+        if first:
+            self._client.delete(f"{self._epoch}/news/first")
+        for index in itertools.count(first):
             if index > final[0] if final else not self._client.has(self._key(index)):
                 return
             self._client.delete(self._key(index))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import logging
 import math
@@ -14,7 +15,7 @@ from .._context import Context
 from .._errors import PeerFailedError, TeardownError, describe
 from .._report import Reason, log
 from .ballot import Ballot
-from .finished import Counts
+from .counts import Counts
 from .handover import Handover
 from .membership import WORLD, WORLD_VERDICT, Membership
 from .messages import Action
@@ -31,9 +32,9 @@ class Monitor:
     """Its World owns it. Any thread may call, and no method blocks past a duration in `timing`.
 
     Its thread takes this rank's seat and then blocks on the news, so a healthy job that is
-    training makes no requests. All that it does about a failure is to name it and set the stop
-    signal. It can be stopped, but the store cannot interrupt a wait: the thread ends at the next
-    news, which the last monitor to stop posts.
+    training only renews that wait. All that it does about a failure is to name it and set the stop
+    signal. Once it is stopped, the thread ends at the next news, which the last monitor to stop
+    posts, or when the client is closed.
     """
 
     def __init__(
@@ -128,6 +129,9 @@ class Monitor:
 
     def _listen(self, stopped: Latch[None], previous: BackgroundCall[None] | None) -> None:
         member, pause, warned, joined = self._member, timing.FIRST_RECONNECT, False, False
+        if self.since_init and previous is None:
+            with contextlib.suppress(Exception):  # The loop tells of a store that is lost.
+                member.client.store.let_torch_connect_first(stopped)
         while not member.client.is_closed:
             try:
                 if not joined and member.verdict is None:
@@ -177,9 +181,8 @@ class Monitor:
 
     def _prepare(self) -> None:
         """Makes the requests that the teardown would otherwise have to."""
-        if self._member.client.store.has_connections:
+        if self._member.client.store.is_remote:
             self._handover.label(self._member)
-            self._member.client.keep_ready(2)  # The monitor's wait takes one.
 
     def _renew_lease(self) -> None:
         self._lease = self._clock.after(timing.WATCH_LEASE)

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
 from .._base import timing
 from .._base.background_call import BackgroundCall
@@ -20,6 +20,7 @@ from .._torch.target import Target
 from .agreement import Agreement
 from .ballot import Ballot
 from .client import StoreClient
+from .counts import CountExchange, finished_key
 from .finished import FinishedRank
 from .handover import Handover
 from .membership import EXPECTED, WORLD, GroupMembership, Membership
@@ -53,7 +54,8 @@ class Peers:
         self.monitor = Monitor(context, self.member, handover, stop, usable)
         self.job_name, self._has_checkpoint_key = store.job_name, False
         self._context, self._finished = context, Latch[FinishedRank]()
-        # A group's name can come back after it is destroyed, and then needs a new ballot.
+        self._counts = Latch[CountExchange]()
+        # Some names can come back after their group is destroyed, and then need a new ballot.
         self._rounds: Counter[str] = Counter()
         self._aborted: dict[str, None] = {}
         self._left_open = weakref.WeakSet[Group]()
@@ -71,18 +73,22 @@ class Peers:
         whole_world: bool,
         stock_peer_waits: Callable[[], bool] = lambda: False,
         may_be_quick: bool = False,
+        unique: Container[str] = (),
     ) -> Agreement:
-        """The ballots on the groups with these keys and sizes."""
+        """The ballots on the groups with these keys and sizes. The world will not see the keys in
+        `unique` again."""
         member = self.member
         if whole_world:
             ballots = dict.fromkeys(sizes, Ballot(member, WORLD, member.size))
         else:
-            self._rounds.update(sizes.keys())
-            names = {key: f"group/{key}/{self._rounds[key]}" for key in sizes}
-            ballots = {key: Ballot(member, names[key], size) for key, size in sizes.items()}
+            self._rounds.update(key for key in sizes if key not in unique)
+            ballots = {key: Ballot(member, self._ballot(key), size) for key, size in sizes.items()}
         quick = may_be_quick and whole_world and self.monitor.can_hear_verdict
-        quick = quick and self._client.store.has_connections and not self.earlier_objections(sizes)
+        quick = quick and self._client.store.can_wait and not self.earlier_objections(sizes)
         return Agreement(member, ballots, stop, stock_peer_waits, may_vote_on_arrival=quick)
+
+    def _ballot(self, key: str) -> str:
+        return f"group/{key}/{self._rounds[key] or 1}"
 
     def note_aborted(self, keys: Iterable[str]) -> None:
         """Records subgroups that this rank did not destroy together with its peers."""
@@ -108,7 +114,7 @@ class Peers:
         have it. A server may abort groups for ever, so each call looks at the latest few. **This
         can block for ever.**"""
         for key in list(self._aborted)[-_SETTLED_LOOKS:]:
-            arrivals = self.member.key(f"group/{key}/{self._rounds[key]}/arrived")
+            arrivals = self.member.key(f"{self._ballot(key)}/arrived")
             if not self._client.has(arrivals):
                 self._aborted.pop(key, None)
 
@@ -122,6 +128,30 @@ class Peers:
             self._forget_settled()
 
         return BackgroundCall(self._clock, "sign-off", sign_off).ended
+
+    def exchange_counts(
+        self,
+        agreement: Agreement,
+        targets: Sequence[Target],
+        *,
+        whole_world: bool,
+        device: int | None,
+        is_drained: Latch[float],
+        has_succeeded: bool,
+    ) -> CountExchange:
+        """For a teardown that may wait for work or for its peers."""
+        keys = {
+            t.key: finished_key(t) if whole_world else agreement.ballot_of[t.key].fewest
+            for t in targets
+        }
+        counts = CountExchange(
+            self._context, self.member, keys, device, is_drained, agreement.is_over
+        )
+        run = functools.partial(counts.run, list(targets), publishes=has_succeeded)
+        agreement.adopt([BackgroundCall(self._clock, "counts", run)])
+        if whole_world:
+            self._counts.set(counts)
+        return counts
 
     # The end of the world.
 
@@ -199,15 +229,19 @@ class Peers:
         if tidies:
             with contextlib.suppress(RuntimeError):  # Not every store can delete.
                 self.monitor.delete_keys()
-                if self._finished.value is not None:
-                    self._finished.value.delete_keys()
+                for writer in (self._finished.value, self._counts.value):
+                    if writer is not None:
+                        writer.delete_keys()
                 if self._has_checkpoint_key:
                     self._client.delete(member.key(_CHECKPOINT))
                 member.give_up_seat()
+        if not at_exit:
+            self._handover.delete_leftovers(member)
         host_until = linger if self._client.is_hosted_here() else None
         is_last = ballot.sign_off(
             still_reading=not quiet, host_until=host_until, all_came=everyone_voted
         )
+        self._handover.note_keys(member, member.key(ballot.readers))
         if is_last and tidies and ballot.is_read_by_all():
             member.retire_epoch()
             member.news.delete()

@@ -115,22 +115,22 @@ class Drain:
         }
 
     def wait(
-        self, wanted: set[str], deadline: Deadline, stop: StopSignal, decided: Latch[Any]
+        self, wanted: set[str], deadline: Deadline, stop: StopSignal, *decided: Latch[Any]
     ) -> dict[str, Cause]:
         """Waits for the groups with keys in `wanted`. Returns why some cannot be destroyed."""
         busy = {t.key: _unfinished(t) for t in self._targets if t.key in wanted}
         errors: dict[str, Cause] = {}
         while self._idle is not None and busy:
-            stop.wait(deadline.within(timing.DRAIN_LOOK), self._idle.ended, decided)
+            stop.wait(deadline.within(timing.DRAIN_LOOK), self._idle.ended, *decided)
             idle = self._idle.ended.is_set
             if idle and self._idle.error is not None:
                 return dict.fromkeys(busy, Cause(Reason.NCCL_ERROR, describe(self._idle.error)))
-            last = deadline.passed() or stop.cause is not None or decided.is_set
+            last = deadline.passed() or stop.cause is not None or any(d.is_set for d in decided)
             look = BackgroundCall(
                 self._clock, "read-records", functools.partial(self._look, idle, deadline)
             )
             least = self._clock.after(timing.DRAIN_LOOK)
-            if not stop.wait(deadline, look.ended, decided):
+            if not stop.wait(deadline, look.ended, *decided):
                 least.wait(look.ended)
             if look.value is not None:
                 errors |= {key: cause for key, cause in look.value[0].items() if key in wanted}

@@ -18,6 +18,7 @@ from .._context import Context
 from .._errors import describe
 from .._report import Outcome, Reason, Report, Result, log, log_escalations
 from .._store.agreement import Agreement, Verdicts
+from .._store.counts import CountExchange
 from .._store.finished import FinishedRank
 from .._store.peers import Peers
 from .._torch.target import Kind, Target
@@ -59,6 +60,7 @@ class GroupTeardown:
         )
         self._explainer = inquiries and Explainer(context, inquiries, request, targets)
         self._revocation = Revocation(context, device)
+        self._counts: CountExchange | None = None
         self.has_error = request.error is not None
         self.keys = [] if self.has_error else [target.key for target in targets]
         self._context, self._clock, self._torch = context, context.clock, context.torch
@@ -194,7 +196,13 @@ class GroupTeardown:
             stock_peer_waits=functools.partial(self._torch.stock_peer_waits, library),
             may_be_quick=not (request.error or request.graphs or self._sweep)
             and all(target.mode != "abort" for target in self._targets),
+            unique={target.key for target in self._targets if self._torch.is_unique(target.name)},
         )
+
+    @property
+    def _hopeless(self) -> Latch[Cause]:
+        """Set once none of the work that is left can finish."""
+        return Latch() if self._counts is None else self._counts.all_is_hopeless
 
     def _objections(self) -> dict[str, Cause]:
         """Why this rank aborts some groups, whatever their work and its peers do."""
@@ -214,6 +222,18 @@ class GroupTeardown:
         request, drain, objections = self._request, self._drain, self._objections()
         wanted = {target.key for target in self._targets} - objections.keys()
         start, grace = self.began, request.budget.grace
+        may_wait = wanted or (
+            request.is_provisional and any(t.mode != "abort" for t in self._targets)
+        )
+        if self._peers and agreement and may_wait:
+            self._counts = self._peers.exchange_counts(
+                agreement,
+                self._targets,
+                whole_world=self.whole_world,
+                device=self._device,
+                is_drained=drain.ended,
+                has_succeeded=not self.has_error,
+            )
         if request.peer_timeout is not None and agreement and wanted:
             self._report.phases["peers"] = 0.0  # It stays so if no rank is late.
         if (
@@ -228,7 +248,7 @@ class GroupTeardown:
         if "peers" in self._report.phases:
             self._report.phases["peers"] = self._report.phases.pop("agree", 0.0)
         has_time_for_work = True
-        if wanted or (request.is_provisional and any(t.mode != "abort" for t in self._targets)):
+        if may_wait:
             has_time_for_work, has_time_for_peers = self._wait(agreement, wanted)
             grace = grace if has_time_for_work else min(grace, timing.STANDSTILL)
             grace = grace if has_time_for_peers else min(grace, timing.VOTE_LEAD)
@@ -259,7 +279,7 @@ class GroupTeardown:
             with self._phase("drain"):
                 undrained = self._find_undrained(agreement, wanted, until)
             self._is_drained = not undrained
-            if undrained and until.passed() and self._explainer:
+            if undrained and (until.passed() or self._hopeless.is_set) and self._explainer:
                 self._explainer.note_out_of_time()
             decision = self._agree(agreement, objections, undrained)
         return decision, self.losses.weigh(self._targets, decision, drain, self._end)
@@ -270,7 +290,7 @@ class GroupTeardown:
         limit = self._clock.at(self.began + (request.peer_timeout or request.budget.grace / 2))
         with self._phase("drain"):
             is_idle = limit.within(timing.IDLE_DEVICE_BUSY_HOST).wait(drain.ended)
-            self._is_drained = is_idle and not drain.wait(wanted, limit, self.stop, Latch())
+            self._is_drained = is_idle and not drain.wait(wanted, limit, self.stop)
             is_done = self._is_drained and not (request.work_timeout and drain.has_gloo_work())
         if not is_done or self.stop.cause:
             return None
@@ -315,8 +335,14 @@ class GroupTeardown:
             return on_device or on_gloo or bool(self._sweep and self._sweep.has_work())
 
         def is_stuck() -> bool:
-            if self.is_stuck.is_set or (finished and finished.is_ahead.is_set):
+            if self.is_stuck.is_set or self._hopeless.is_set:
                 return True
+            if (
+                self._counts
+                and self._counts.some_is_hopeless.is_set
+                and meter.look(None).stands_still
+            ):
+                return True  # The rest may be queued behind that.
             if self._sweep and self._sweep.is_stuck(finished):
                 return True
             # Such a peer may have done its part, and torch's record of that lags.
@@ -348,12 +374,12 @@ class GroupTeardown:
                 if agreement:
                     agreement.keep_in_touch() if request.alone else agreement.listen()
                 if finished:
-                    finished.tick(has_work=True, has_succeeded=not self.has_error)
+                    finished.tick(has_succeeded=not self.has_error)
                 news: list[Latch[Any]] = [drain.ended, *self.stop.failures]
                 wakers = [latch for latch in news if not latch.is_set]
                 waited = self._clock.now() - self.began
                 pause = min(max(waited / 8, timing.FIRST_POLL), timing.HEARTBEAT)
-                deadline.within(pause).wait(self.is_stuck, *wakers)
+                deadline.within(pause).wait(self.is_stuck, self._hopeless, *wakers)
         self._is_drained = self._is_drained or drain.ended.is_set
         return True
 
@@ -362,13 +388,13 @@ class GroupTeardown:
     ) -> dict[str, Cause]:
         drain = self._drain
         if agreement is None:
-            return drain.wait(wanted, until, self.stop, Latch())
+            return drain.wait(wanted, until, self.stop)
         if not (self._request.alone or drain.ends_at_once(until)):
             agreement.listen()
         if self._request.alone or self._request.peer_timeout is not None:
             # Missing peers and a lost store are no reason to discard work that may yet finish.
-            return drain.wait(wanted, until, self.stop, agreement.peer_has_aborted)
-        return drain.wait(wanted, until, agreement.stop, agreement.verdicts)
+            return drain.wait(wanted, until, self.stop, agreement.peer_has_aborted, self._hopeless)
+        return drain.wait(wanted, until, agreement.stop, agreement.verdicts, self._hopeless)
 
     def _agree(
         self, agreement: Agreement | None, objections: dict[str, Cause], undrained: dict[str, Cause]

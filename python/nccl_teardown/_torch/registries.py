@@ -219,3 +219,11 @@ def release_extras(names: Iterable[str], held: Iterable[object]) -> None:
         if is_instance(item, "FlightRecorderHook") and hasattr(item, "remove"):
             item.remove()
     release_team_pools(names)
+
+
+def is_unique(name: str) -> bool:
+    """Whether torch made this name from its count of groups, so that the world will not see it
+    again. An older torch hashes the number of groups that are alive."""
+    hashing = getattr(c10d(), "_hash_ranks_to_str", None)
+    hashes_count = hashing is not None and "group_count" in hashing.__code__.co_names
+    return name.isdecimal() or (hashes_count and bool(re.fullmatch("[0-9a-f]{40}", name)))

@@ -39,6 +39,7 @@ class Torch:
 
     world = staticmethod(registries.world)
     groups = staticmethod(registries.groups)
+    is_unique = staticmethod(registries.is_unique)
     name_of = staticmethod(registries.name_of)
     is_group = staticmethod(registries.is_group)
     is_backend = staticmethod(registries.is_backend)

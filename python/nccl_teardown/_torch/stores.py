@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
-import socket
-import time
+import resource
 from datetime import timedelta
 
 from .. import _core
 from .._base import tcp, timing
-from .._base.background_call import BackgroundCall
-from .._base.clock import Clock
+from .._base.clock import Clock, Latch
 from . import registries
+from .libraries import path_of
 from .registries import Group, Store
+from .store_connection import Connection, Keys
 
-_STAND_IN_PREFIX = "nccl_teardown/namespace"
+_CONNECTED = "nccl_teardown/connected"
+_COMMON_FILE_LIMIT = 1024  # What a server on another machine may have, whatever this rank has.
+_OTHER_FILES = 200
 
 
 def is_used_by(backend: object) -> bool:
@@ -51,48 +54,62 @@ def has_other_clients(server: Store) -> bool:
     return sum(one.port == server.port for one in tcp.sockets(tcp.ESTABLISHED)) > 1
 
 
+def _is_launchers(base: Store) -> bool:
+    is_shared = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    return is_shared and str(getattr(base, "port", "")) == os.environ.get("MASTER_PORT")
+
+
 def launchers_store(store: Store) -> Store | None:
     """The client under `store`, if its server is torchrun's and so outlives the ranks."""
-    return base_of(store) if WorldStore(store).is_launchers else None
+    return base_of(store) if _is_launchers(base_of(store)) else None
 
 
 def another_client(base: Store) -> Store:
     """For a TCPStore. Can block for ever."""
-    limit = timedelta(seconds=timing.CONNECT_LIMIT)
+    limit = timedelta(seconds=timing.TEARDOWN_TIMEOUT)
     return registries.native().TCPStore(base.host, base.port, timeout=limit, wait_for_workers=False)
 
 
-def is_local(own: str, peer: str) -> bool:
-    """Whether the two ends of a connection, by their addresses, are on one machine."""
-    return own == peer or peer.removeprefix("::ffff:").startswith("127.")
+def _prefix_of(store: Store) -> str | None:
+    """What the server sees in front of a key. None if this torch does not let us read it."""
+    prefix: str | None = ""
+    while prefix is not None and isinstance(store, registries.c10d().PrefixStore):
+        prefix = _core.prefixed_key(path_of("libtorch_cpu.so"), store, prefix)
+        store = store.underlying_store
+    return None if prefix is None else f"/{prefix}"
+
+
+def _file_id(path: str | None) -> int | None:
+    with contextlib.suppress(OSError):
+        return None if path is None else os.stat(path).st_ino
+    return None
 
 
 class WorldStore:
     """The store of one world, or of one group that has its own. Holding this keeps its server or
-    its file alive.
+    its file alive. Any thread may call.
 
-    Any thread may call. Only `connect` can block, and it can block for ever.
+    A TCPStore gets one connection of ours, and `can_wait` is true. Any other store is shared with
+    torch, and so is a TCPStore whose server has no room for us. A request to those can block for
+    ever.
     """
 
-    def __init__(self, shared: Store) -> None:
+    def __init__(self, shared: Store, ranks: int) -> None:
         import torch.distributed as dist
 
-        self._shared = shared
+        self._shared, self._ranks = shared, ranks
         base = base_of(shared)
         self._address = (base.host, base.port) if isinstance(base, dist.TCPStore) else None
-        self._stand_in: str | None = None
-        self._is_on_this_machine = True  # Until a connection shows otherwise.
-        self.has_connections = self._address is not None
+        self.prefix = _prefix_of(shared) if self._address else None
+        self._connection = Connection(self._address or ("", 0), ranks)
+        self.can_wait = self.prefix is not None
         self.path: str | None = base.path if isinstance(base, dist.FileStore) else None
+        self._file = _file_id(self.path)
         # The same on all ranks, and known without a request.
         place = self._address or self.path or os.getpid()
         self.job_name = hashlib.blake2b(repr(place).encode(), digest_size=8).hexdigest()
         # torchrun's agent outlives its ranks, unless it has failed or been killed.
-        self.is_launchers = (
-            os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-            and self._address is not None
-            and str(self._address[1]) == os.environ.get("MASTER_PORT")
-        )
+        self.is_launchers = _is_launchers(base)
 
     @classmethod
     def of(cls, world: Group) -> WorldStore | None:
@@ -101,10 +118,14 @@ class WorldStore:
         # shrink_group makes its new group the default before it registers it.
         own = getattr(world, "get_group_store", lambda: None)
         backend, store = registries.registry("pg_map").get(world) or ("", own())
-        return cls(store) if store is not None and is_used_by(backend) else None
+        return cls(store, world.size()) if store is not None and is_used_by(backend) else None
+
+    @property
+    def is_remote(self) -> bool:
+        return self._address is not None
 
     def is_hosted_here(self) -> bool:
-        port = self._address[1] if self._address and self._is_on_this_machine else None
+        port = self._address[1] if self._address and self._connection.is_local else None
         return port is not None and port in _core.listening_ports()
 
     def server_started_by_torch(self) -> Store | None:
@@ -112,33 +133,36 @@ class WorldStore:
         made_by_torch = registries.need(registries.c10d(), "_default_pg_init_method") is not None
         return base_of(self._shared) if made_by_torch and self.is_hosted_here() else None
 
-    def connect(self) -> Store:
-        """A connection that nobody else has. A store without connections is shared, because a
-        copy of a FileStore would count as one more worker and delete the file early."""
-        if self._address is None:
-            return self._shared
-        # torch would retry a dead server for the store's whole timeout, with a trace each time. So
-        # a plain socket asks first, and asks again in case the server dies just after that.
-        clock, pause = Clock(), timing.CONNECT_LOOK
-        with socket.create_connection(self._address, timing.CONNECT_LIMIT) as probe:
-            self._is_on_this_machine = is_local(probe.getsockname()[0], probe.getpeername()[0])
-        call = BackgroundCall(clock, "connect", self._new_client)
-        while not clock.after(pause).wait(call.ended):
-            socket.create_connection(self._address, timing.CONNECT_LIMIT).close()
-            pause = min(2 * pause, timing.CONNECT_LIMIT)
-        if call.error is not None:
-            raise call.error
-        return call.value
+    def let_torch_connect_first(self, unless: Latch[None]) -> None:
+        """Where our connections could use up the server's descriptors, waits until every rank has
+        torch's own."""
+        limit = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], _COMMON_FILE_LIMIT)
+        if not self.can_wait or 2 * self._ranks + _OTHER_FILES <= limit:
+            return
+        clock, count = Clock(), self._shared.add(_CONNECTED, 1)
+        deadline, pause = clock.after(timing.PEER_TIMEOUT), timing.store_answer(self._ranks)
+        while count % self._ranks and not (deadline.passed() or clock.after(pause).wait(unless)):
+            count = self._shared.add(_CONNECTED, 0)
 
-    def _new_client(self) -> Store:
-        if hasattr(self._shared, "clone"):
-            return self._shared.clone()
-        # torch 2.7 cannot clone, nor tell a store's prefix, so the ranks agree on a stand-in.
-        if self._stand_in is None:
-            proposal = f"nccl_teardown/{time.time_ns()}"
-            self._stand_in = self._shared.compare_set(_STAND_IN_PREFIX, "", proposal).decode()
-        return with_prefix(self._stand_in, another_client(base_of(self._shared)))
+    def keys(self, prefix: str | None = None) -> Store:
+        """The world's keys, or with `can_wait` those under another prefix."""
+        if self.path is not None and (self._file is None or _file_id(self.path) != self._file):
+            raise FileNotFoundError(f"the store's file {self.path} has been deleted")
+        if self.can_wait and not self._connection.has_worked:
+            try:
+                self._connection.open()
+            except (ConnectionResetError, BrokenPipeError):  # What a server that is full does.
+                self.can_wait = False
+        # A copy of a FileStore would count as one more worker, and delete the file early.
+        return (
+            Keys(self._connection, prefix or self.prefix or "") if self.can_wait else self._shared
+        )
 
-    def as_given_to_init(self, connection: Store) -> Store:
-        """The store without the prefix that torch added for the world group."""
-        return (connection if self._stand_in is None else self._shared).underlying_store
+    def keys_as_given_to_init(self) -> Store:
+        """Without the prefix that torch added for the world group."""
+        given = self._shared.underlying_store
+        return given if (own := self.keys(_prefix_of(given))) is self._shared else own
+
+    def close(self) -> None:
+        """Ends the waits. Never blocks."""
+        self._connection.close()

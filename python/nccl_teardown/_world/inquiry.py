@@ -147,6 +147,7 @@ class Inquiry:
         finally:
             self._settle(Answer(finding, is_own=True, is_shared=True))
         member.client.delete(member.key(self._key("evidence")))
+        member.delete_later([self._key(name) for name in ("evidence", "count", "diagnosis")])
 
     def _absence(self, member: Membership, found: Collection[int], expected: int) -> Absence:
         asked = range(member.size) if self.question.among is None else self.question.among

@@ -73,6 +73,7 @@ class FakeTorch(Torch):
     unrecorded_gloo_sends = idle_gloo_groups = staticmethod(lambda targets: set())
     has_captured_graphs = staticmethod(lambda seconds: False)
     calls_in_progress = list
+    is_unique = staticmethod(str.isdecimal)
 
     def __init__(self, clock, link, meetings):
         super().__init__()

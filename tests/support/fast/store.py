@@ -26,7 +26,7 @@ class Server:
 class Link:
     """One rank's way to the server. It plays the WorldStore."""
 
-    has_connections, path, job_name = True, None, "job"
+    can_wait, is_remote, prefix, path, job_name = True, True, "/", None, "job"
 
     @property
     def is_launchers(self):
@@ -34,7 +34,7 @@ class Link:
 
     def __init__(self, server, clock):
         self.server, self.clock, self.down_until, self.broken = server, clock, 0.0, Latch()
-        self.latency = 2e-4
+        self.latency, self._connection = 2e-4, None
         server.links.append(self)
 
     def cut(self, seconds=0.0):
@@ -56,14 +56,24 @@ class Link:
     def server_started_by_torch(self):
         return None
 
-    def as_given_to_init(self, connection):
-        return connection
+    def keys(self, prefix=None):
+        if self._connection is None or self._connection.broken.is_set:
+            self._connection = self.connect()
+        return self._connection
+
+    keys_as_given_to_init = keys
+
+    def let_torch_connect_first(self, unless):
+        pass
+
+    def close(self):
+        pass
 
 
 class Connection:
     def __init__(self, link):
         self._server, self._clock, self._broken = link.server, link.clock, link.broken
-        self._keys, self._link = link.server.keys, link
+        self._keys, self._link, self.broken = link.server.keys, link, link.broken
 
     def _travel(self):
         """A connection can break before the server acts on a request, or after."""
@@ -112,8 +122,12 @@ class Connection:
             written = self._server.waiters.setdefault(key, Latch())
             self._clock.never().wait(written, self._broken)
 
-    def wait(self, keys, timeout):
-        self._request(lambda: [self._await(key) for key in keys])
+    def wait_for(self, key, seconds):
+        def act():
+            written = self._server.waiters.setdefault(key, Latch())
+            return key in self._keys or self._clock.after(seconds).wait(written, self._broken)
+
+        return self._request(act)
 
     def get(self, key):
         def act():
