@@ -189,7 +189,9 @@ PYBIND11_MODULE(_core, module) {
   module.def("end_process",
              [](int code) { withoutGil([&] { return endProcess(code, nullptr), true; }); });
   module.def("obey_only", &obeyOnly);
+  module.def("has_handler", &hasHandler);
   module.def("watch_signal", &watchSignal);
+  module.def("limit_signal", &limitSignal);
   module.def("signal_age", &signalAge);
   module.def("acknowledge_signal", &acknowledgeSignal);
   module.def("forget_signal", &forgetSignal);

@@ -165,12 +165,21 @@ void exit1OnSigterm() {
   if (action.sa_handler == SIG_DFL) std::signal(SIGTERM, [](int) { _exit(1); });
 }
 
-void watchSignal(int number, double seconds, bool killsChildren) {
+bool hasHandler(int number) {
   struct sigaction action{};
   sigaction(number, nullptr, &action);
+  return action.sa_handler != SIG_DFL && action.sa_handler != SIG_IGN;
+}
+
+void limitSignal(int number, double seconds, bool killsChildren) {
   signals[number].limit = seconds;
   signals[number].killsChildren = killsChildren;
   signalOwner = getpid();
+}
+
+void watchSignal(int number) {
+  struct sigaction action{};
+  sigaction(number, nullptr, &action);
   auto handler = action.sa_handler;
   if (action.sa_flags & SA_SIGINFO) return;
   if (handler == SIG_DFL || handler == SIG_IGN || handler == noteSignal) return;

@@ -22,10 +22,15 @@ void exit1OnSigterm();
 // Ends the process now, after a brief try at printing `why`, if that is not null, and flushing.
 [[noreturn]] void endProcess(int code, const char* why);
 
-// Wraps the handler of the signal `number` that is installed now, which still runs. Unless
-// acknowledgeSignal() comes first, the process ends `seconds` after the signal. Installing a
-// handler undoes this. With `killsChildren`, the child of a fork dies of the signal instead.
-void watchSignal(int number, double seconds, bool killsChildren);
+bool hasHandler(int number);
+
+// Wraps the handler of the signal `number` that is installed now, which still runs. Installing a
+// handler undoes this. One that calls the handler before it must never be wrapped in turn.
+void watchSignal(int number);
+
+// Unless acknowledgeSignal() comes first, the process ends `seconds` after a watched signal. With
+// `killsChildren`, the child of a fork dies of the signal instead.
+void limitSignal(int number, double seconds, bool killsChildren);
 // Seconds since the signal, or a negative number if none came.
 double signalAge(int number);
 void acknowledgeSignal(int number);

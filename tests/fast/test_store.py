@@ -20,17 +20,17 @@ def guarded(train, **options):
     return program
 
 
-def test_a_job_that_is_training_makes_no_requests(cluster):
+def test_a_job_that_is_training_makes_less_than_a_request_a_minute(cluster):
     ranks = cluster.start(guarded(lambda rank: rank.sleep(2000)), 8)
     cluster.run(1)
     at_start = cluster.server.requests
     cluster.run(1900)
-    assert cluster.server.requests == at_start
+    assert 0 < (cluster.server.requests - at_start) / 8 < 1900 / 120
     assert [rank.clock.running() for rank in ranks] == [["monitor", "supervisor"]] * 8
 
 
 @pytest.mark.parametrize("size", [2, 8, 64])
-@pytest.mark.parametrize(("way_in", "each", "tidying"), [("runner", 3, 1), ("guard", 5, 7)])
+@pytest.mark.parametrize(("way_in", "each", "tidying"), [("runner", 3, 2), ("guard", 5, 9)])
 def test_a_healthy_end_takes_a_few_requests_and_no_connection(cluster, size, way_in, each, tidying):
     def train(rank):
         rank.init()
@@ -62,7 +62,7 @@ def test_signs_of_life_stop_again_after_a_late_rank_has_come(cluster):
     cluster.run(102 + timing.WATCH_LEASE)
     after_the_wait = cluster.server.requests
     cluster.run(900)
-    assert cluster.server.requests == after_the_wait
+    assert (cluster.server.requests - after_the_wait) / 4 < 900 / 120
     cluster.run()
     assert [rank.code for rank in ranks] == [0] * 4
 

@@ -49,11 +49,14 @@ if __name__ == "__main__":
 
 
 @pytest.mark.slow  # Seven processes import torch's test tools.
-def test_a_suite_passes_whoever_destroys_the_group_and_a_failing_test_does_not_hang(tmp_path):
+def test_a_test_that_fails_or_leaves_work_stuck_fails_its_suite_and_does_not_hang(tmp_path):
     (tmp_path / "suite.py").write_text(docs.example("MultiProcessTestCase") + SUITE)
     plain = {"CI": ""}  # With CI set, torch's run_tests() needs xmlrunner and reports through it.
     result = run(
         sys.executable, "suite.py", "-v", simulated=True, env=plain, cwd=tmp_path, limit=280
     )
-    assert "Ran 3 tests" in result.stderr and "FAILED (errors=1)" in result.stderr, result.stderr
+    assert "Ran 3 tests" in result.stderr and "(failures=1, errors=1)" in result.stderr, (
+        result.stderr
+    )
+    assert "FAIL: test_leaves_it" in result.stderr and "never finished" in result.stderr
     assert "ERROR: test_fails" in result.stderr and "as it should" in result.stderr

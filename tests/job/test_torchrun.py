@@ -139,7 +139,7 @@ def test_a_save_that_is_blocked_on_the_culprit_is_not_awaited(torchruns):
 
 @pytest.mark.slow
 def test_losing_the_first_node_fails_the_others_after_their_saves(torchruns):
-    """The store goes with it, which proves nothing. The group's timeout ends the job."""
+    """The store goes with it, which proves nothing. NCCL's error, or the timeout, ends the job."""
 
     def main():
         from datetime import timedelta
@@ -156,7 +156,7 @@ def test_losing_the_first_node_fails_the_others_after_their_saves(torchruns):
 
     job = torchruns(main, [1, 2], runner=[]).wait()
     assert job.ranks[2].notes["saved"] < job.ranks[2].ended_at, job
-    assert job.codes[1] == 1 and "timed out" in job.root_cause(1)[2], job
+    assert job.codes[1] == 1 and "the store is dead" in job.root_cause(1)[2], job
 
 
 def test_an_error_that_was_survived_leaves_no_error_file(ranks):

@@ -60,9 +60,7 @@ class Ending:
 def last_error(text):
     text = re.sub(r"(?m)^(\[rank\d+\]: )+", "", text)
     # docs/plain-torch.md allows this line of the log, whose traceback is no error.
-    text = re.sub(
-        r"blocked while handling this exception.*\n(?:Traceback .*\n|[ \t].*\n)+", "", text
-    )
+    text = re.sub(r"while handling this exception.*\n(?:Traceback .*\n|[ \t].*\n)+", "", text)
     found = re.findall(r"(?m)^Traceback .*\n(?:[ \t].*\n)+(.*)", text)
     return found[-1] if found else None
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import dis
 import gc
-import multiprocessing
+import multiprocessing.util
 import os
 import signal
 import sys
@@ -14,7 +15,8 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
-from types import FrameType, ModuleType
+from types import FrameType, GeneratorType, ModuleType
+from typing import Any
 
 from .. import _core
 from .._errors import exit_code
@@ -64,10 +66,16 @@ def is_multiprocessing_child() -> bool:
     return multiprocessing.parent_process() is not None
 
 
+def is_programs_code(variables: dict[str, Any]) -> bool:
+    """Whether these are the variables of the script, or of a module that is not installed."""
+    name, path = str(variables.get("__name__")), variables.get("__file__") or "-packages/"
+    is_installed = name.partition(".")[0] in _NOT_THE_PROGRAMS or "-packages/" in str(path)
+    return name == "__main__" or not is_installed
+
+
 def _is_programs(name: str, module: object) -> bool:
-    if type(module) is not ModuleType or name.partition(".")[0] in _NOT_THE_PROGRAMS:
-        return False
-    return name == "__main__" or "-packages/" not in (vars(module).get("__file__") or "-packages/")
+    is_foreign = type(module) is not ModuleType or name.partition(".")[0] in _NOT_THE_PROGRAMS
+    return not is_foreign and is_programs_code(vars(module))
 
 
 def _holds_finalizer(function: object) -> bool:
@@ -78,7 +86,9 @@ def _holds_finalizer(function: object) -> bool:
 
 def finalize_program() -> None:
     """For the exit. Drops the program's own modules, as the interpreter is about to, so that their
-    finalizers and generators run now. A module that something else holds stays."""
+    finalizers and generators run now."""
+    # Python runs this later, and it may still pickle the program's objects for a queue.
+    multiprocessing.util._exit_function()  # type: ignore[attr-defined]
     for name in ("last_exc", "last_type", "last_value", "last_traceback"):
         vars(sys).pop(name, None)
     for number in signal.valid_signals():
@@ -88,6 +98,27 @@ def finalize_program() -> None:
     dropped = weakref.WeakValueDictionary({name: sys.modules.pop(name) for name in own})
     gc.collect()
     sys.modules.update({"__main__": ModuleType("__main__"), **dropped, **sys.modules})
+    _finalize_survivors(set(own))
+
+
+def _finalize_survivors(modules: set[str]) -> None:
+    """For what a library or an atexit handler still holds. Python finalizes nothing twice."""
+
+    def is_programs(frame: FrameType | None) -> bool:
+        return frame is not None and frame.f_globals.get("__name__") in modules
+
+    others = [
+        top for thread, top in sys._current_frames().items() if thread != threading.get_ident()
+    ]
+    if any(is_programs(frame) for top in others for frame, _ in traceback.walk_stack(top)):
+        return  # A daemon thread may be using them.
+    objects = gc.get_objects()
+    kinds = {id(kind): kind for kind in map(type, objects)}.values()  # Not every class has a hash.
+    own = [kind for kind in kinds if str(vars(kind).get("__module__")) in modules]
+    wanted = {id(kind) for kind in own if hasattr(kind, "__del__")} | {id(GeneratorType)}
+    for one in [one for one in objects if id(type(one)) in wanted]:
+        if type(one) is not GeneratorType or (is_programs(one.gi_frame) and not one.gi_running):
+            ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(one))
 
 
 def _exit_code_of_program(outermost: FrameType | None) -> int | None:

@@ -85,18 +85,22 @@ class Patches:
         names: dict[str, Any] = {}
         exec(_DETOUR.format(cells=cells), names)
         detour = names["outer"](*code.co_freevars).__code__
-        had_signature, signature = "__signature__" in vars(function), inspect.signature(function)
+        shown = {
+            "__signature__": inspect.signature(function),
+            "__wrapped__": original,
+        }  # For inspect.
+        added = {name: value for name, value in shown.items() if name not in vars(function)}
 
         def undo() -> None:
             if function.__code__ is replacement:
                 function.__code__, function.__kwdefaults__ = code, original.__kwdefaults__
-                if not had_signature:
-                    vars(function).pop("__signature__", None)
+                for name in added:
+                    vars(function).pop(name, None)
 
         call = functools.partial(around, original)
         function.__kwdefaults__ = {**(original.__kwdefaults__ or {}), "_nccl_teardown": call}
         function.__code__ = replacement = detour.replace(co_name=code.co_name)
-        vars(function)["__signature__"] = signature
+        vars(function).update(added)
         self._undo.append(undo)
 
     def when_imported(self, module: str, action: Callable[[ModuleType], None]) -> None:

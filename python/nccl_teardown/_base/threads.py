@@ -14,7 +14,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from .. import _core
-from .interpreter import without_gc
+from .interpreter import is_programs_code, without_gc
 
 _TASKS = Path("/proc/self/task")
 _SWITCHES = re.compile(rb"\nvoluntary_ctxt_switches:\s*(\d+)")
@@ -86,12 +86,22 @@ def of_program() -> list[threading.Thread]:
     return [t for t in threading.enumerate() if not isinstance(t, threading._DummyThread)]
 
 
+def manages_processes(thread: threading.Thread) -> bool:
+    """Whether it is a ProcessPoolExecutor's."""
+    return hasattr(thread, "pending_work_items")
+
+
+def runs_programs_code(thread: threading.Thread) -> bool:
+    frames = traceback.walk_stack(top) if (top := place_of(thread).frame) else ()
+    return any(is_programs_code(frame.f_globals) for frame, _ in frames)
+
+
 def is_working(thread: threading.Thread) -> bool:
     """Whether Python would wait for it at exit, and it is not an idle executor's."""
     if thread.daemon or thread is threading.main_thread() or not thread.is_alive():
         return False
-    if hasattr(thread, "pending_work_items"):  # It manages a ProcessPoolExecutor.
-        return bool(thread.pending_work_items)
+    if manages_processes(thread):
+        return bool(vars(thread)["pending_work_items"])
     place = place_of(thread)
     if place.module != "concurrent.futures.thread" or place.frame is None:
         return True

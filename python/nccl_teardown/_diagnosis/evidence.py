@@ -64,6 +64,7 @@ class Evidence:
     where: str = ""  # The innermost frame of that which is the program's own.
     is_still: bool = False  # Neither its thread nor its counts of finished operations have moved.
     is_waiting: bool = False  # Whether that thread is known to wait for the device or a peer.
+    others_work: bool = False  # Another of its threads does, and may yet start an operation.
     # The call to torch.distributed that it is in, or that raised: its name, group and peer.
     call: str = ""
     call_group: str = ""

@@ -174,7 +174,7 @@ class WaitGraph:
 
     def stuck(self) -> set[int]:
         """The ranks none of whose waits can ever end: each leads to a rank that has finished, or
-        round a cycle of ranks that are all held."""
+        round a cycle of ranks that are all held, with no other thread at work."""
 
         def never_comes(rank: int, wait: Wait) -> bool:
             if wait.is_queued or rank not in self.evidence:
@@ -189,7 +189,8 @@ class WaitGraph:
         behind = self._queued_behind({rank for wait in hopeless for rank in wait.waiters})
         stuck = {rank for rank in held if self.of[rank] or rank in behind}
         while True:
-            endless = hopeless | {wait for wait in waits if not wait.absent.isdisjoint(stuck)}
+            inert = {rank for rank in stuck if not self.evidence[rank].others_work}
+            endless = hopeless | {wait for wait in waits if not wait.absent.isdisjoint(inert)}
             kept = {
                 r for r in stuck if endless.issuperset(self.of[r]) and behind.get(r, r) in stuck
             }

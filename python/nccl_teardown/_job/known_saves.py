@@ -15,6 +15,7 @@ from .._base import timing
 from .._base.patching import Function, Patches
 from .._errors import one_line
 from .current import current
+from .save import SaveBlock
 from .saving import is_saving, save_block
 
 
@@ -124,8 +125,26 @@ def _save(known: _Known, original: Function, /, *args: Any, **kwargs: Any) -> An
         if known.is_shared
         else True
     )
-    with save_block(process, name, timing.SAVE_TIMEOUT, is_unasked=True):
+    is_one_file = known.label in ("torch.save", "save_file")
+    block = SaveBlock(
+        process.context, name, timing.SAVE_TIMEOUT, is_unasked=True, is_one_file=is_one_file
+    )
+    with save_block(process, block):
         if world is not None and world.peers is not None and not is_alone:
             world.checkpoints += 1
-            world.peers.note_checkpoint(world.checkpoints)
+            # Many scripts call save_state on one rank alone, which the first call cannot tell.
+            if not (
+                _would_overwrite(path) or (known.label == "save_state" and world.checkpoints == 1)
+            ):
+                world.peers.note_checkpoint(world.checkpoints)
         return original(*args, **kwargs)
+
+
+def _would_overwrite(path: object) -> bool:
+    """No signalled rank may be led into such a checkpoint, which SIGKILL could leave torn."""
+    if not isinstance(path, str | os.PathLike):
+        return False
+    try:
+        return bool(os.listdir(path))
+    except OSError:
+        return os.path.exists(path)

@@ -20,9 +20,7 @@ class State(enum.Enum):
 
     RUNNING = enum.auto()  # The program has its thread.
     DRAINING = enum.auto()  # A teardown is waiting for this rank's work.
-    ENDING = (
-        enum.auto()
-    )  # Hooks, or the other steps of the world's end, which have their deadlines.
+    ENDING = enum.auto()  # Hooks, or the other steps of the world's end, with their own deadlines.
     STOPPING = enum.auto()  # A side thread is ending the process.
 
 
@@ -66,6 +64,8 @@ class Situation:
     exception_is_shown: bool = False
     has_waiting_peer: bool = False
     nobody_works: bool = False
+    others_work: bool = False  # A thread that Python would wait for, beside the one that trains.
+    may_only_compute: bool = False  # It waits for a device on which no NCCL work is known.
     in_abort_after: bool = False  # That block has a deadline of its own, and expects trouble.
 
 
@@ -93,8 +93,9 @@ def _follows_peers(now: Situation) -> bool:
 
 def _after_failure(now: Situation) -> Step | None:
     """A rank that is still working gets what plain torch would give it."""
-    options, blocked = now.options, now.progress.is_blocked
+    options, blocked = now.options, now.progress.is_blocked and not now.others_work
     if now.peer_failed_for is not None and _follows_peers(now):
+        blocked &= not now.may_only_compute or now.progress.still_for >= options.preempt_timeout
         limit = min(options.peer_timeout, options.preempt_timeout if now.is_overdue else math.inf)
         is_due = blocked or now.launcher_is_due or now.peer_failed_for >= limit
         return Step.EXIT_AFTER_PEER if is_due else Step.GO_ON
@@ -108,7 +109,7 @@ def _after_failure(now: Situation) -> Step | None:
 
 
 def _while_waiting(now: Situation) -> Step:
-    if now.state is State.RUNNING:
+    if now.state is State.RUNNING and not now.others_work:
         if now.is_stuck and now.has_job and (now.handles_exception or now.has_handled_signal):
             return Step.EXIT_IN_CYCLE
         if now.needs_departed_peer and now.progress.is_blocked and _follows_peers(now):

@@ -76,6 +76,7 @@ class Save:
         self.ended = Latch[HookResult]()
         self.is_blocked = Latch[None]()  # On a rank that has failed.
         self.reported = Latch[HookResult]()  # This stands, even if the work ends later.
+        self.may_use_threads = True
         self.has_own_error = False  # Whether it failed with an error that is no symptom.
 
     def start(self, context: Context, device: int | None) -> None:
@@ -129,8 +130,17 @@ class SaveBlock(Save):
     """A save that the calling thread is making. One that the program has not told us of is
     `is_unasked`: it is waited for like any other, but its errors stay the program's business."""
 
-    def __init__(self, context: Context, name: str, timeout: float, *, is_unasked: bool) -> None:
+    def __init__(
+        self,
+        context: Context,
+        name: str,
+        timeout: float,
+        *,
+        is_unasked: bool,
+        is_one_file: bool = False,
+    ) -> None:
         super().__init__(name, None, timeout=timeout, always=True, is_in_flight=True)
+        self.may_use_threads = not is_one_file
         self.thread, self.is_unasked = context.system.current_thread(), is_unasked
         self._limit = context.clock.after(timeout)
         # Another thread's save must not keep the program from a handler that ends its training.

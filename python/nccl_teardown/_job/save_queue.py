@@ -127,6 +127,12 @@ class SaveQueue:
         """Those that are open, and within their time."""
         return [s for s in tuple(self._in_flight) if isinstance(s, SaveBlock) and s.remaining()]
 
+    def may_be_helping(self, thread: threading.Thread) -> bool:
+        """Whether a save that `thread` starts may be part of one that is under way."""
+        begun = (s for s in tuple(self._queue) if s.is_in_flight or s.began.is_set)
+        is_shared = any(s.may_use_threads and not (s.ended.is_set or s.is_done()) for s in begun)
+        return is_shared or thread in self._new_threads
+
     def under_way(self, since: float, *, queued: bool) -> list[Save]:
         """What needs no peer, and is within its time. With `queued`, or while the queue is being
         run, hooks that have yet to start count too."""

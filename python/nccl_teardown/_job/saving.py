@@ -125,9 +125,9 @@ def track_unasked(future: concurrent.futures.Future[Any]) -> None:
 
 
 @contextlib.contextmanager
-def save_block(process: Process, name: str, timeout: float, *, is_unasked: bool) -> Iterator[None]:
-    block, failure = SaveBlock(process.context, name, timeout, is_unasked=is_unasked), None
-    _stop_if_ending(process)
+def save_block(process: Process, block: SaveBlock) -> Iterator[None]:
+    failure, is_unasked = None, block.is_unasked
+    _stop_if_ending(process, is_start=True)
     try:
         process.context.watch_exit() if is_unasked else watch_main_thread(process)
         process.saves.add(block)
@@ -152,12 +152,16 @@ def is_saving(process: Process) -> bool:
     )
 
 
-def _stop_if_ending(process: Process) -> None:
-    """While a side thread ends the process, the program starts nothing between two saves."""
-    is_programs = process.exit.has_begun.is_set and not (
-        is_inside_hook() or process.is_side_thread()
-    )
-    if is_programs and not is_saving(process):
+def _stop_if_ending(process: Process, *, is_start: bool = False) -> None:
+    """While the process is being ended, the program starts nothing between two saves."""
+    system, has_begun = process.context.system, process.exit.has_begun.is_set
+    if not (has_begun or process.signals.is_dying()) or is_inside_hook() or is_saving(process):
+        return
+    if not process.is_side_thread():
+        # Before that, the main thread may be on its way to a checkpoint that a peer has begun.
+        if has_begun:
+            stop_here(process.clock)
+    elif is_start and not process.saves.may_be_helping(system.current_thread()):
         stop_here(process.clock)
 
 
@@ -179,5 +183,6 @@ def saving(timeout: Seconds = 600) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _saving(timeout: float) -> Iterator[None]:
-    with save_block(current(), "saving", timeout, is_unasked=False):  # A decorator outlasts a fork.
+    process = current()  # Only now, since a decorator outlasts a fork.
+    with save_block(process, SaveBlock(process.context, "saving", timeout, is_unasked=False)):
         yield

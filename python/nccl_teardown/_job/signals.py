@@ -68,9 +68,9 @@ class Signals:
             for number in self.chained - wanted:
                 self._unchain(number)
             for number in wanted - self.chained:
-                if (
-                    theirs := signal.getsignal(number)
-                ) is not None:  # One from C cannot be chained.
+                # A handler that native code has set cannot be chained, and keeps its signal.
+                theirs = signal.getsignal(number)
+                if callable(theirs) or not (theirs is None or _core.has_handler(number)):
                     self._chain(number, theirs)
             if not self.chained:
                 self._patches.undo()
@@ -81,6 +81,7 @@ class Signals:
         self._set_handler(number, theirs if theirs == signal.SIG_IGN else self._handle_signal)
         self._theirs, self.chained = {**self._theirs, number: theirs}, self.chained | {number}
         self.tell_native_timer()
+        _core.watch_signal(number)
 
     def _unchain(self, number: signal.Signals) -> None:
         self.chained -= {number}
@@ -117,7 +118,7 @@ class Signals:
             limit = min(limit, timing.SIGNAL_WITHOUT_PYTHON)
         for number in self.chained:
             is_fatal = self._is_fatal(number)
-            _core.watch_signal(number, limit if is_fatal else timing.FOREVER, is_fatal)
+            _core.limit_signal(number, limit if is_fatal else timing.FOREVER, is_fatal)
 
     # Saves.
 
@@ -150,6 +151,16 @@ class Signals:
                 signal.pthread_kill(threading.main_thread().ident or 0, number)
 
     # Arrivals.
+
+    def waiting(self) -> list[signal.Signals]:
+        """Those that have come, and take effect once the saves in flight have ended."""
+        notice = self._hurry.fatal_notice
+        return list(self.held) if notice is None else [notice.number]
+
+    def is_dying(self) -> bool:
+        """Whether plain Python would have been killed by now."""
+        has_come = (n for n in self.chained if n in self.held or _core.signal_age(n) >= 0)
+        return self._hurry.fatal_notice is not None or any(map(self._is_fatal, has_come))
 
     def has_come(self) -> bool:
         """Also one that the main thread has yet to see."""

@@ -16,8 +16,9 @@ from .._diagnosis.analysis import Finding
 from .._errors import describe, exit_code
 from .._report import Reason, log
 from .._store.monitor import as_error
+from .._torch.calls import Activity
 from .._world.inquiry import Inquiry
-from .._world.progress import Progress, ProgressMeter
+from .._world.progress import Progress, ProgressMeter, awaits_peer
 from .._world.world import World
 from .options import Options
 from .policy import Situation, State, Step, decide
@@ -139,7 +140,7 @@ class Supervisor:
             for block in blocks if world.stop.has_failed or breakage else ():
                 block.look(self._context, world.local.targets(), world.local.device())
             process.exit.follow_failure(world, is_guarded=process.options is not None)
-        self._report(world, [block.name for block in blocks if process.signals.held])
+        self._report(world, [block.name for block in blocks if process.signals.waiting()])
 
     def _report(self, world: World | None, holding: list[str]) -> None:
         """Writes what is new, for a rank that is killed later."""
@@ -148,7 +149,7 @@ class Supervisor:
             return
         self._reported = news
         if holding:
-            names = ", ".join(number.name for number in tuple(process.signals.held))
+            names = ", ".join(number.name for number in process.signals.waiting())
             log(logging.WARNING, _rank_of(world), f"{names} waits for {', '.join(holding)}")
 
         def write() -> None:
@@ -217,8 +218,15 @@ class Supervisor:
         if world is None:
             return now
         self._search.follow(progress, world.rank, is_draining=state is State.DRAINING)
+        is_blocked, local = progress.stands_still and state is State.RUNNING, world.local
+        is_on_device = is_blocked and progress.activity is Activity.DEVICE
         return dataclasses.replace(
             now,
+            others_work=is_blocked
+            and process.torch.others_work(self._thread(world), daemons=False),
+            may_only_compute=is_on_device
+            and now.peer_failed_for is not None
+            and not awaits_peer(self._context, local.targets(), local.device(), None),
             in_abort_after=self._context.blocks.hold(self._thread(world)),
             needs_departed_peer=has_departure
             and progress.is_blocked

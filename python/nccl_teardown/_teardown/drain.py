@@ -130,8 +130,8 @@ class Drain:
                 self._clock, "read-records", functools.partial(self._look, idle, deadline)
             )
             least = self._clock.after(timing.DRAIN_LOOK)
-            if not stop.wait(deadline, look.ended, *decided):
-                least.wait(look.ended)
+            stop.wait(deadline, look.ended, *decided)
+            least.wait(look.ended)
             if look.value is not None:
                 errors |= {key: cause for key, cause in look.value[0].items() if key in wanted}
                 busy = {key: c for key, c in look.value[1].items() if key in wanted - errors.keys()}

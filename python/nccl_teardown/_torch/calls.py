@@ -55,6 +55,20 @@ def activity_of(thread: threading.Thread) -> Activity:
     return next((wait for wait in helpers if wait is not Activity.WORKING), Activity.WORKING)
 
 
+def others_work(thread: threading.Thread, *, daemons: bool) -> bool:
+    """Whether another thread of the program's is at work, and in no wait that we know of. With
+    `daemons`, one of those counts too while it is in the program's own code."""
+
+    def works(other: threading.Thread) -> bool:
+        if not (threads.is_working(other) or (daemons and threads.runs_programs_code(other))):
+            return False
+        if threads.place_of(other).is_parked:
+            return threads.manages_processes(other)
+        return _own_activity(other) is Activity.WORKING
+
+    return any(works(other) for other in threads.of_program() if other is not thread)
+
+
 @dataclass(frozen=True)
 class Call:
     """`group` is the world's for a call that names none."""

@@ -62,6 +62,7 @@ class Torch:
     release_extras = staticmethod(registries.release_extras)
     calls_in_progress = staticmethod(calls.in_progress)
     activity_of = staticmethod(calls.activity_of)
+    others_work = staticmethod(calls.others_work)
     target_of = staticmethod(Target.of)
     leak = staticmethod(_core.leak)
 

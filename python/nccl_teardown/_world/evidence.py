@@ -116,6 +116,10 @@ class EvidenceTaker:
             is_still = progress.still_for > timing.LOOK
             found |= {"is_still": is_still, "is_waiting": progress.is_waiting}
             found["device"] = "busy" if is_still and progress.activity is Activity.DEVICE else ""
+        if is_stall:
+            found["others_work"] = self._context.torch.others_work(
+                local.training_thread(), daemons=True
+            )
         found |= self._of_thread(is_stall=is_stall) | local.facts
         if (phase := local.phase()) != TRAINING:
             found["phase"] = phase

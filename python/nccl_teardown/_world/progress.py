@@ -100,4 +100,5 @@ def awaits_peer(
         return bool(pending or is_off_record or torch.captures.holders(t.group for t in targets))
 
     call = BackgroundCall(context.clock, "read-records", read)
-    return context.clock.after(timing.DRAIN_LOOK).wait(call.ended) and bool(call.value)
+    context.clock.after(timing.DRAIN_LOOK).wait(call.ended)
+    return peer is None if call.value is None else call.value
