@@ -5,7 +5,7 @@ To replay one, run this file with `-m slow --first-seed SEED --programs 1`.
 
 import pytest
 
-from support.comparison import DifferenceError, compare, ways_with
+from support.comparison import compare, ways_with
 from support.generator import plan_for
 
 pytestmark = pytest.mark.slow
@@ -32,7 +32,6 @@ FOUND = {
     "dropped-connections": (None, 42, "runner"),
     "a-suspension-in-the-last-step": (None, 143, "runner"),
 }
-NOT_MENDED = {"dropped-connections"}
 
 
 def case(framework, seed, *more, marks=(), name=None):
@@ -78,22 +77,12 @@ def compare_plan(launcher_with, plan, only=None):
 
 def test_it_ends_as_it_does_without_us(launcher_with, framework, seed):
     plan = plan_for(seed, framework)
-    try:
-        plain = compare_plan(launcher_with, plan)
-    except DifferenceError:
-        if plan["episode"] == "connections dropped":
-            pytest.xfail("its episode has a known fault, which the test below keeps")
-        raise
+    plain = compare_plan(launcher_with, plan)
     if plain is None:
         pytest.skip("it hangs under plain torch, so there is nothing to compare")
     print("plain:", plan["backend"], "fails" if any(plain.codes) else "finishes")
 
 
-def regression(name):
-    fault = pytest.mark.xfail(reason="a known fault", raises=DifferenceError)
-    return case(*FOUND[name], marks=[fault] * (name in NOT_MENDED), name=name)
-
-
-@pytest.mark.parametrize(("framework", "seed", "way"), list(map(regression, FOUND)))
+@pytest.mark.parametrize(("framework", "seed", "way"), [case(*FOUND[n], name=n) for n in FOUND])
 def test_a_difference_that_the_generator_has_found(launcher_with, framework, seed, way):
     assert compare_plan(launcher_with, plan_for(seed, framework), way) is not None

@@ -169,6 +169,28 @@ def test_a_world_that_is_destroyed_leaves_no_keys_and_no_threads(cluster, rank_0
     assert [key for key in cluster.key_names() if not key.startswith("used-by/")] == ["epoch-of-4"]
 
 
+def test_a_thousand_inquiries_and_subgroups_leave_no_keys_and_a_failure_is_still_heard(cluster):
+    counts = []
+
+    def train(rank):
+        world = rank.process.world()
+        for number in range(1000):
+            rank.clock.at(10 * number).wait()
+            if number == 10 and rank.index == 2:
+                rank.link.cut(3000)  # It comes back to a log that has lost its start.
+            if rank.index == 0:
+                world.inquiries.about_stall(rank.clock.now() - 1)
+                counts.append(len(cluster.server.keys))
+            if rank.index < 2:
+                rank.destroy_process_group(rank.new_group(str(number + 1), range(2)))
+        assert not world.peers._rounds and len(world.inquiries._by_name) <= 2
+        rank.sleep(1000) if rank.index else int("bad batch")
+
+    ranks = cluster.finish(guarded(train, on_peer_failure="exit", peer_timeout=1), 3)
+    assert max(counts[500:]) <= max(counts[:500]) < 150
+    assert [rank.code for rank in ranks] == [1] * 3 and cluster.scheduler.now < 10_020
+
+
 def test_the_monitors_end_after_an_abort_too(cluster):
     def program(rank):
         rank.install()

@@ -127,6 +127,49 @@ def test_a_rank_that_is_behind_still_writes_its_part_of_a_checkpoint(launcher_wi
     assert not any("went_on" in process.notes for process in job)
 
 
+def test_but_is_not_led_into_one_that_overwrites(launcher_with):
+    def main():
+        import torch.distributed.checkpoint as dcp
+
+        rank.init("gloo")
+        for step in (1, 2):
+            if (rank.index, step) == (1, 2):
+                time.sleep(1)
+                rank.note(behind=os.stat("saved/__0_0.distcp").st_mtime_ns)
+                time.sleep(3)
+            dcp.save({f"w{rank.index}": torch.ones(4)}, checkpoint_id="saved")
+
+    job = launcher_with("torch", "torch.distributed.checkpoint")(main, runner=[])
+    written = job.wait_for_note("behind", 1)
+    for process in job:
+        os.kill(process.pid, signal.SIGTERM)
+    assert job.wait().codes == [-15, -15], job
+    assert (job.folder / "saved" / "__0_0.distcp").stat().st_mtime_ns == written
+
+
+@pytest.mark.parametrize("kind", ["faulthandler", "native", "native first"])
+def test_a_handler_that_native_code_has_set_keeps_its_signal_after_a_save(ranks, kind):
+    def main(kind):
+        import ctypes
+        import faulthandler
+        import inspect
+
+        libc = ctypes.CDLL(None)
+        kind == "native first" or nt.install()
+        if kind == "faulthandler":
+            signal.signal(signal.SIGTERM, lambda *_: None)
+            faulthandler.register(signal.SIGTERM, chain=True)
+        else:
+            libc.signal(signal.SIGTERM, libc.getpid)
+        nt.install()
+        torch.save(1, "first.pt")
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(1)
+        assert "def save(" in inspect.getsource(torch.save)
+
+    ranks(main, size=1, kind=kind).succeed()
+
+
 def library(*modules):
     return pytest.param(modules[0], marks=[pytest.mark.slow, pytest.mark.framework(*modules)])
 

@@ -136,6 +136,36 @@ def test_stuck_work_is_proven_long_before_any_deadline(ranks, work):
     assert "never finished, so this process will not exit 0" in job[0].err
 
 
+@pytest.mark.parametrize("work", ["skipped", "crossed", "subgroup", "beside slow work"])
+def test_an_explicit_call_needs_no_grace_for_what_a_member_never_joined(ranks, work):
+    def main(work):
+        world, group = rank.init("nccl", 1)
+        total = torch.ones(1, device="cuda")
+        if work == "beside slow work":
+            rank.busy(3 * rank.index)
+            dist.all_reduce(total, async_op=True)
+        if rank.index == 0 or work == "crossed":
+            rank.stall([group, world][rank.index])
+        report = nt.destroy_process_group(group if work == "subgroup" else None, timeout=300)
+        aborted = [result.name for result in report.results if result.outcome == "aborted"]
+        rank.note(aborted=aborted, total=total.item(), diagnosis=report.diagnosis.culprits)
+
+    for process in ranks(main, env=RECORDER, work=work).succeed(40):
+        assert sorted(process.notes["aborted"]) == (["0", "1"] if work == "crossed" else ["1"])
+        assert process.notes["total"] == 1 + (work == "beside slow work")
+        assert work == "crossed" or process.notes["diagnosis"] == [1]
+
+
+def test_but_a_member_that_has_not_come_yet_may_still_join(ranks):
+    def main():
+        rank.init("nccl")
+        time.sleep(3 * rank.index)
+        dist.all_reduce(rank.tensor(), async_op=True)
+        assert nt.destroy_process_group().clean
+
+    ranks(main, env=RECORDER).succeed()
+
+
 def test_a_peers_hook_waits_to_hear_whether_an_exception_is_caught(ranks):
     def main(is_caught):
         rank.init("gloo")
@@ -168,11 +198,13 @@ def test_a_caught_exception_does_not_hide_a_later_one(ranks):
     assert "rank 1 failed: ValueError" in job[0].err, job
 
 
-@pytest.mark.parametrize("handler", [False, True])
-def test_finalizers_and_generators_at_the_exit_can_use_the_world(ranks, tmp_path, handler):
+@pytest.mark.parametrize(
+    "holder", ["", "signal.signal(15, lambda *_: 0)", "atexit.register(total)"]
+)
+def test_finalizers_and_generators_at_the_exit_can_use_the_world(ranks, tmp_path, holder):
     script = tmp_path / "script.py"
     script.write_text(f"""
-import signal, torch, torch.distributed as dist
+import atexit, signal, torch, torch.distributed as dist
 from support import rank
 
 def total():
@@ -189,8 +221,7 @@ class Writer:
     def __del__(self):
         rank.note(finalizer=total())
 
-if {handler}:
-    signal.signal(signal.SIGTERM, lambda *_: None)
+{holder}
 rank.init("nccl")
 writer, loader = Writer(), batches()
 next(loader)

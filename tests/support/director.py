@@ -18,6 +18,7 @@ class StoreProxy:
     def __init__(self):
         self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         self._sockets, self._forgotten = [], set()
+        self.accepted, self._is_frozen, self._is_full = 0, False, False
         self._port = self._listen(0)
         self.variables = {
             "MASTER_PORT": str(self._port),
@@ -39,6 +40,14 @@ class StoreProxy:
         """What is sent on today's connections never arrives. New ones work."""
         self._forgotten.update(self._sockets)
 
+    def freeze(self):
+        """Nothing arrives any more, on any connection."""
+        self._is_frozen = True
+
+    def fill(self):
+        """As a server with no descriptor left, it accepts new connections and closes them."""
+        self._is_full = True
+
     def _listen(self, port):
         self._sockets.append(server := socket.create_server(("127.0.0.1", port)))
         threading.Thread(target=self._accept, args=[server], daemon=True).start()
@@ -47,7 +56,11 @@ class StoreProxy:
     def _accept(self, server):
         with contextlib.suppress(OSError):
             while True:
-                ends = server.accept()[0], socket.create_connection(("127.0.0.1", self._store.port))
+                client, self.accepted = server.accept()[0], self.accepted + 1
+                if self._is_full:
+                    client.close()
+                    continue
+                ends = client, socket.create_connection(("127.0.0.1", self._store.port))
                 self._sockets += ends
                 for pair in (ends, ends[::-1]):
                     pair[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -56,7 +69,7 @@ class StoreProxy:
     def _relay(self, source, sink):
         with contextlib.suppress(OSError):
             while data := source.recv(65536):
-                if source not in self._forgotten:
+                if not (self._is_frozen or source in self._forgotten):
                     sink.sendall(data)
             sink.shutdown(socket.SHUT_WR)
 

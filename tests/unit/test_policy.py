@@ -28,7 +28,17 @@ RULES = {
         [
             *({"progress": progress} for progress in (BUSY, WRITING, ON_GLOO)),
             *({"peer_failed_for": None}, {"has_job": False}, REPORTS, ENDING),
+            *({"others_work": True}, {"may_only_compute": True}),
         ],
+    ),
+    "behind a kernel for preempt_timeout after it": (
+        Step.EXIT_AFTER_PEER,
+        {
+            "peer_failed_for": 25,
+            "progress": Progress(Activity.DEVICE, 25),
+            "may_only_compute": True,
+        },
+        [{"progress": Progress(Activity.DEVICE, 24)}],
     ),
     "working for peer_timeout after it": (
         Step.EXIT_AFTER_PEER,
@@ -73,7 +83,7 @@ RULES = {
     "in a cycle after a signal": (
         Step.EXIT_IN_CYCLE,
         {"is_stuck": True, "has_handled_signal": True, "progress": ON_GLOO},
-        [{"is_stuck": False}, {"has_handled_signal": False}],
+        [{"is_stuck": False}, {"has_handled_signal": False}, {"others_work": True}],
     ),
     "a teardown whose work is in a cycle": (
         Step.ABORT_WORK,

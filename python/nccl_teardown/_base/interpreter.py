@@ -7,7 +7,8 @@ import contextlib
 import ctypes
 import dis
 import gc
-import multiprocessing.util
+import itertools
+import multiprocessing
 import os
 import signal
 import sys
@@ -84,21 +85,28 @@ def _holds_finalizer(function: object) -> bool:
     return any(hasattr(type(value), "__del__") for value in values)
 
 
-def finalize_program() -> None:
+def finalize_program(*, has_failed: bool) -> None:
     """For the exit. Drops the program's own modules, as the interpreter is about to, so that their
-    finalizers and generators run now."""
+    finalizers and generators run now. After a failure those cannot communicate, so it saves the
+    time of a collection, and finalizes only what the program's own code has defined."""
     # Python runs this later, and it may still pickle the program's objects for a queue.
-    multiprocessing.util._exit_function()  # type: ignore[attr-defined]
+    if (children := sys.modules.get("multiprocessing.util")) is not None:
+        children._exit_function()
     for name in ("last_exc", "last_type", "last_value", "last_traceback"):
         vars(sys).pop(name, None)
+    own = [name for name, module in list(sys.modules.items()) if _is_programs(name, module)]
+    if not has_failed:
+        _drop(own)
+    _finalize_survivors(set(own))
+
+
+def _drop(modules: list[str]) -> None:
     for number in signal.valid_signals():
         if _holds_finalizer(signal.getsignal(number)):  # The interpreter drops the handlers first.
             signal.signal(number, lambda *_: None)
-    own = [name for name, module in list(sys.modules.items()) if _is_programs(name, module)]
-    dropped = weakref.WeakValueDictionary({name: sys.modules.pop(name) for name in own})
+    dropped = weakref.WeakValueDictionary({name: sys.modules.pop(name) for name in modules})
     gc.collect()
     sys.modules.update({"__main__": ModuleType("__main__"), **dropped, **sys.modules})
-    _finalize_survivors(set(own))
 
 
 def _finalize_survivors(modules: set[str]) -> None:
@@ -113,10 +121,11 @@ def _finalize_survivors(modules: set[str]) -> None:
     if any(is_programs(frame) for top in others for frame, _ in traceback.walk_stack(top)):
         return  # A daemon thread may be using them.
     objects = gc.get_objects()
-    kinds = {id(kind): kind for kind in map(type, objects)}.values()  # Not every class has a hash.
+    types = list(map(type, objects))
+    kinds = dict(zip(map(id, types), types, strict=True)).values()  # Not every class has a hash.
     own = [kind for kind in kinds if str(vars(kind).get("__module__")) in modules]
     wanted = {id(kind) for kind in own if hasattr(kind, "__del__")} | {id(GeneratorType)}
-    for one in [one for one in objects if id(type(one)) in wanted]:
+    for one in itertools.compress(objects, map(wanted.__contains__, map(id, types))):
         if type(one) is not GeneratorType or (is_programs(one.gi_frame) and not one.gi_running):
             ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(one))
 

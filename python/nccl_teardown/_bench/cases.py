@@ -12,6 +12,8 @@ SCENARIOS = ("healthy", "stuck", "dead-peer", "stalled")
 OURS = ("ours", "ours+wake", "ours abort", "ours abort+wake")
 # One bare ncclCommAbort of one communicator, which waits one whole poll: the floor for many.
 ONE_ABORT = "one abort"
+# A bare ncclCommAbort of as many communicators, each on a thread: the floor for an abort.
+ALL_AT_ONCE = "bare aborts"
 CONTENDERS = (
     *OURS,
     "raw in turn",
@@ -20,6 +22,7 @@ CONTENDERS = (
     "NVRx abort",
     "megatron",
     ONE_ABORT,
+    ALL_AT_ONCE,
 )
 
 
@@ -53,11 +56,11 @@ def installed(package: str) -> bool:
 
 def contenders_of(stack: str) -> list[str]:
     if stack in RAW_STACKS:
-        return [*OURS, "raw in turn", ONE_ABORT]
+        return [*OURS, "raw in turn", ONE_ABORT, ALL_AT_ONCE]
     if stack == "megatron":
         return ["ours", "ours+wake", "megatron"]
     nvrx = ["NVRx abort"] if installed("nvidia_resiliency_ext") else []
-    return [*OURS, "torch destroy", "torch abort", *nvrx, ONE_ABORT]
+    return [*OURS, "torch destroy", "torch abort", *nvrx, ONE_ABORT, ALL_AT_ONCE]
 
 
 def grid(
@@ -71,5 +74,8 @@ def grid(
         for count in ([24] if stack == "megatron" else counts)
         for contender in contenders_of(stack)
         if contender in only
-        and (scenario == "healthy" or (stack != "megatron" and contender != ONE_ABORT))
+        and (
+            scenario == "healthy"
+            or (stack != "megatron" and contender not in (ONE_ABORT, ALL_AT_ONCE))
+        )
     ]

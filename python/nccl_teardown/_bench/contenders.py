@@ -7,12 +7,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from .._base.background_call import BackgroundCall
+from .._base.clock import Clock
 from .._cli.workload import Rank
 from .._communicators.communicator import Communicator
 from .._communicators.teardown import teardown
 from .._job.ending import destroy_process_group
 from . import stall
-from .cases import GRACE, ONE_ABORT, OURS, RAW_STACKS, Case
+from .cases import ALL_AT_ONCE, GRACE, ONE_ABORT, OURS, RAW_STACKS, Case
 from .layout import Layout
 
 Timed = Callable[[], object]
@@ -20,7 +22,7 @@ Steps = tuple[Callable[[], list[Any]], Callable[[list[Any]], Timed]]
 
 
 def _is_raw(case: Case) -> bool:
-    return case.stack in RAW_STACKS or case.contender == ONE_ABORT
+    return case.stack in RAW_STACKS or case.contender in (ONE_ABORT, ALL_AT_ONCE)
 
 
 def warm_up(case: Case, rank: Rank) -> None:
@@ -51,9 +53,15 @@ def of(case: Case, rank: Rank, layout: Layout) -> Steps:
 
 
 def _options(case: Case) -> dict[str, Any]:
+    """The default grace, wherever the ranks can prove that the work is stuck."""
+    is_provable = case.scenario == "stuck" and case.stack not in RAW_STACKS
     return {
-        "timeout": 2 * GRACE if case.scenario == "stalled" else case.cut_off - 1,
-        "grace": None if case.scenario == "healthy" else GRACE,
+        "timeout": 2 * GRACE
+        if case.scenario == "stalled"
+        else 30
+        if is_provable
+        else case.cut_off - 1,
+        "grace": None if case.scenario == "healthy" or is_provable else GRACE,
         "mode": "abort" if "abort" in case.contender else "auto",
         "wake_proxies": case.contender.endswith("+wake"),
     }
@@ -71,12 +79,20 @@ def _raw(case: Case, rank: Rank, comms: list[Communicator]) -> Timed:
         stall.stall(rank.streams[comms[0]], rank.folder)
     if case.contender in OURS:
         return functools.partial(teardown, comms, **_options(case))
-    is_graceful = case.scenario == "healthy" and case.contender != ONE_ABORT
+    is_graceful = case.scenario == "healthy" and case.contender == "raw in turn"
     free = rank.nccl.ncclCommDestroy if is_graceful else rank.nccl.ncclCommAbort
     handles = [ctypes.c_void_p(comm.handle) for comm in comms]
     for comm in comms:
         comm._native.disown()
-    return lambda: [free(handle) for handle in handles]
+    if case.contender != ALL_AT_ONCE:
+        return lambda: [free(handle) for handle in handles]
+
+    def at_once() -> None:
+        calls = [BackgroundCall(Clock(), "abort", functools.partial(free, one)) for one in handles]
+        for call in calls:
+            Clock().after(case.cut_off).wait(call.ended)
+
+    return at_once
 
 
 def _use(groups: list[Any]) -> list[Any]:

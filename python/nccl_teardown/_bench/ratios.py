@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from .cases import GRACE, ONE_ABORT, OURS
+from .cases import ALL_AT_ONCE, ONE_ABORT, OURS
 
 Ratio = tuple[str, float]
 
@@ -40,8 +40,10 @@ def _latency(rows: list[dict[str, Any]]) -> Iterator[Ratio]:
                 f"{label}: {contender} / {ONE_ABORT}",
                 ours / floor if floor < math.inf else math.nan,
             )
-        if scenario == "stuck" and contender == "ours":
-            yield f"{label}: seconds past grace", ours - GRACE
+        if scenario == "stuck" and (healthy := times.get((stack, "healthy", count, contender))):
+            yield f"{label}: {contender} / the same when healthy", ours / healthy
+        if floor := times.get((stack, scenario, count, ALL_AT_ONCE)):
+            yield f"{label}: {contender} / {ALL_AT_ONCE}", ours / floor
 
 
 def _overhead(figures: dict[str, float]) -> Iterator[Ratio]:
@@ -67,15 +69,13 @@ def _endings(results: dict[str, Any]) -> Iterator[Ratio]:
                 times[f"{kind}_s"] / times["bare_s"],
             )
     for row in results.get("exit", ()):
-        yield (
-            f"exception, peer {row['peer']}: seconds over plain torchrun",
-            row["ours_s"] - row["plain_s"],
-        )
+        yield f"exception, peer {row['peer']}: ours / plain", row["ours_s"] / row["plain_s"]
     for row in results.get("scale", ()):
         measured = {name: one for name, one in row["endings"].items() if "error" not in one}
-        if (bare := measured.pop("barrier", None)) is None:
-            continue
         for ending, one in measured.items():
+            bare = measured.get("replayed-barrier" if ending.startswith("replayed") else "barrier")
+            if bare is None or bare is one:
+                continue
             label = f"{row['ranks']} ranks, {ending} / barrier"
             yield f"{label}: server CPU", one["server_cpu_seconds"] / bare["server_cpu_seconds"]
             if ending in ("failure", "missing"):

@@ -25,16 +25,17 @@ from .._base.clock import Clock
 from .._base.stop import Cause
 from .._report import Reason
 from .._store.messages import Action
-from . import processes
+from . import processes, replay
 from .stand_ins import StandIn
 
-ESTIMATED_RANKS = 16_384
 _RANKS_PER_PROCESS = 128
 _LIMIT = processes.SETUP_LIMIT
 TOO_LARGE = "too large for this machine"
 _SAMPLE = 0.005
 # "guard" and "runner" are healthy endings. A bare barrier is the server's own, in one request.
-ENDINGS = ("barrier", "counter", "guard", "runner", "failure", "missing")
+_REPLAYED = "replayed-"
+_BY_THREADS = ("barrier", "counter", "guard", "runner", "failure", "missing")
+ENDINGS = (*_BY_THREADS, *(_REPLAYED + ending for ending in replay.ENDINGS))
 
 
 def _serve(pipe: Connection) -> None:
@@ -93,6 +94,8 @@ def _guarded(pipe: Connection, shared: Any, ranks: range, size: int, ending: str
     clock, gate = Clock(), list[Callable[[], object]]()
     opened, odd = threading.Event(), size // 2
     crew: list[StandIn] = []
+    if ending != "missing":  # Nor may the turns that they take at voting make them late.
+        timing.LATE = timing.COUNTS_DELAY = _LIMIT
     for index in ranks:
         crew.append(StandIn(shared, index, size, gate, exits=ending != "guard"))
         if not clock.after(_LIMIT).poll(crew[-1].is_ready):
@@ -138,11 +141,21 @@ def _guarded(pipe: Connection, shared: Any, ranks: range, size: int, ending: str
     made = [rank.calls[first:] for rank, first in zip(crew, seen, strict=True)]
     return {
         "told": max(rank.told.at or 0 for rank in awaited),
-        "requests": [len(names) - names.count("clone") for names in made],
-        "connections": max(names.count("clone") for names in made),
+        "requests": [len(names) - names.count("connect") for names in made],
+        "connections": max(names.count("connect") for names in made),
         "training": training,
         "keep": crew,
     }
+
+
+def _replayed(pipe: Connection, store: Any, size: int, ending: str) -> dict[str, Any]:
+    import torch.distributed as dist
+
+    sys.setswitchinterval(_SAMPLE)
+    play = replay.prepare(lambda name: dist.PrefixStore(name, store), store.port, size, ending)
+    _when_told(pipe)
+    _when_told(pipe)
+    return {"requests": [play()], "told": time.monotonic(), "connections": 0, "keep": play}
 
 
 def _play(pipe: Connection, port: int, ranks: range, size: int, ending: str) -> None:
@@ -154,11 +167,13 @@ def _play(pipe: Connection, port: int, ranks: range, size: int, ending: str) -> 
     sys.setswitchinterval(_LIMIT)  # Or each thread that waits for the GIL wakes 200 times a second.
     try:
         shared = dist.PrefixStore("0/", dist.TCPStore("127.0.0.1", port))
-        if ending in ("barrier", "counter"):
+        if ending.startswith(_REPLAYED):
+            found = _replayed(pipe, shared.underlying_store, size, ending.removeprefix(_REPLAYED))
+        elif ending in ("barrier", "counter"):
             _when_told(pipe)
-        found = (_bare if ending in ("barrier", "counter") else _guarded)(
-            pipe, shared, ranks, size, ending
-        )
+            found = _bare(pipe, shared, ranks, size, ending)
+        else:
+            found = _guarded(pipe, shared, ranks, size, ending)
         pipe.send({name: value for name, value in found.items() if name != "keep"})
     except BaseException:
         pipe.send(RuntimeError(traceback.format_exc()))
@@ -192,7 +207,7 @@ def _cpu_seconds(pid: int) -> float:
 
 
 def _measure(size: int, ending: str) -> dict[str, Any]:
-    count = max(2, math.ceil(size / _RANKS_PER_PROCESS))
+    count = 1 if ending.startswith(_REPLAYED) else max(2, math.ceil(size / _RANKS_PER_PROCESS))
     with contextlib.ExitStack() as stack:
         server, pid = stack.enter_context(_started(_serve))
         port = processes.receive(server)
@@ -244,15 +259,14 @@ def measure(size: int, endings: tuple[str, ...] = ENDINGS) -> dict[str, Any]:
 
 
 def _check_limits(size: int, ending: str) -> None:
-    connections, threads = {"barrier": (1, 1), "counter": (1, 1), "missing": (4, 8)}.get(
-        ending, (2, 6)
-    )
+    threads = {"barrier": 1, "counter": 1, "missing": 8}.get(ending, 6)
+    threads *= not ending.startswith(_REPLAYED)
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     limits = ("/proc/sys/kernel/pid_max", "/proc/sys/kernel/threads-max")
     most = min(int(Path(name).read_text()) for name in limits)
-    if connections * size > 0.95 * files or threads * size > 0.95 * most:
+    if size > 0.95 * files or threads * size > 0.95 * most:
         raise RuntimeError(
-            f"{TOO_LARGE}: it needs {connections * size} descriptors in one process and "
+            f"{TOO_LARGE}: it needs {size} descriptors in one process and "
             f"{threads * size} threads, and the limits are {files} and {most}"
         )
 
@@ -261,15 +275,3 @@ def failed(row: dict[str, Any]) -> bool:
     return any(
         not one.get("error", TOO_LARGE).startswith(TOO_LARGE) for one in row["endings"].values()
     )
-
-
-def estimate(rows: list[dict[str, Any]]) -> dict[str, float] | None:
-    """The largest measured world's server time, scaled in proportion."""
-    measured = [row for row in rows if "server_cpu_seconds" in row]
-    if (
-        not measured
-        or (largest := max(measured, key=lambda row: row["ranks"]))["ranks"] >= ESTIMATED_RANKS
-    ):
-        return None
-    per_rank = largest["server_cpu_seconds"] / largest["ranks"]
-    return {"ranks": ESTIMATED_RANKS, "server_cpu_seconds": per_rank * ESTIMATED_RANKS}

@@ -113,7 +113,6 @@ class Session:
             self._results[suite] = found
         if suite == "scale":
             self._has_failed |= scale.failed(found)
-            self._results["scale_estimate"] = scale.estimate(self._results["scale"])
         self._has_failed |= bool(found.get("exit_code"))
         return "done"
 

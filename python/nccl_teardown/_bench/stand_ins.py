@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._base.system import System
 from .._context import Context
@@ -13,43 +13,73 @@ from .._job.attachment import open_job
 from .._job.current import assemble
 from .._job.job import Job
 from .._job.options import Options
+from .._torch import store_protocol as protocol
 from .._torch.seam import Torch
+from .._torch.store_connection import Connection
+from .._torch.store_protocol import Request
 from .._torch.stores import WorldStore
 from .._torch.target import Kind, Target
+
+
+class Step(NamedTuple):
+    """What a rank sends, and what it then reads."""
+
+    data: bytes
+    answers: list[Callable[[protocol.Read], Any]]
+
+
+WAKE = Step(b"", [lambda read: read(1)])
 
 
 def _nothing(*_: object, **__: object) -> None:
     return None
 
 
-class Counted:
-    """A store that lists the requests made through it and through its clones. While `gate` has a
+class Recorded(Connection):
+    """Lists its requests in `calls`, and what it sent and read in `steps`. While `gate` has a
     function, a request calls that first."""
 
-    def __init__(self, store: Any, calls: list[str], gate: list[Callable[[], object]]) -> None:
-        self._store, self._calls, self._gate = store, calls, gate
+    def __init__(
+        self, address: tuple[str, int], ranks: int, gate: list[Callable[[], object]]
+    ) -> None:
+        super().__init__(address, ranks)
+        self.calls, self.steps, self._gate = list[str](), list[Step](), gate
 
-    def __getattr__(self, name: str) -> Any:
-        found = getattr(self._store, name)
-        if name == "underlying_store":
-            return Counted(found, self._calls, self._gate)
+    def request(self, request: Request) -> Any:
+        for wait in self._gate[:]:
+            wait()
+        self.calls.append("append" if request.data[0] == protocol.APPEND else "request")
+        return super().request(request)
 
-        def call(*arguments: Any) -> Any:
-            for wait in self._gate[:]:
-                wait()
-            self._calls.append(name)
-            value = found(*arguments)
-            return Counted(value, self._calls, self._gate) if name == "clone" else value
+    def wait(self, key: str, seconds: float) -> bool:
+        self.calls.append("wait")
+        return super().wait(key, seconds)
 
-        return call
+    def _connect(self) -> None:
+        self.calls.append("connect")
+        super()._connect()
+
+    def _send(self, requests: list[Request], after: bytes, limit: float) -> list[Any]:
+        data = b"".join(request.data for request in requests) + after
+        self.steps.append(Step(data, [request.parse for request in requests]))
+        return super()._send(requests, after, limit)
+
+    def _take_wake(self) -> None:
+        self.steps.append(WAKE)
+        super()._take_wake()
 
 
 class _Store(WorldStore):
     """As torchrun's."""
 
-    def __init__(self, shared: Any, calls: list[str], gate: list[Callable[[], object]]) -> None:
-        super().__init__(shared)
-        self._shared, self.is_launchers = Counted(shared, calls, gate), True
+    def __init__(self, shared: Any, ranks: int, gate: list[Callable[[], object]]) -> None:
+        super().__init__(shared, ranks)
+        assert self._address is not None
+        self._connection = self.recorded = Recorded(self._address, ranks, gate)
+        self.is_launchers = True
+
+    def let_torch_connect_first(self, unless: object) -> None:
+        pass
 
     def is_hosted_here(self) -> bool:
         return False
@@ -77,7 +107,7 @@ def _torch(group: _Group, store: WorldStore) -> Torch:
         "check_support leak try_to_bind current_device finalize_torchcomms release_extras "
         "close_gloo watch_groups watch_new_groups watch_async_saves watch_captures watch_init "
         "stock_peer_waits clear_mesh_caches collectives_started bind_for_reading "
-        "synchronize device_is_dead is_unique"
+        "synchronize device_is_dead is_unique others_work"
     )
     vars(torch).update(
         dict.fromkeys(idle.split(), _nothing),
@@ -85,6 +115,7 @@ def _torch(group: _Group, store: WorldStore) -> Torch:
         groups=lambda: list(live),
         calls_in_progress=list,
         pending_work=dict,
+        finished_counts=lambda **_: (),
         store_of=lambda _: store,
         target_of=lambda _, mode: Target(
             group, "0", "0", size, mode, [(Kind.OTHER, group)], range(size)
@@ -99,11 +130,13 @@ def _torch(group: _Group, store: WorldStore) -> Torch:
 
 def _system(rank: int) -> System:
     system = System()
-    idle = "at_exit can_handle_signals show_mark hide_mark handled_by is_frozen is_running"
+    idle = "at_exit can_handle_signals show_mark hide_mark handled_by is_frozen"
     vars(system).update(
         dict.fromkeys(idle.split(), _nothing),
         this_process=lambda: f"{rank} ",
         marks_shown=lambda _: [],
+        # Eight ranks share a machine.
+        is_running=lambda seat: int(seat.split()[0]) // 8 == rank // 8 or None,
     )
     return system
 
@@ -120,8 +153,9 @@ class StandIn:
         *,
         exits: bool,
     ) -> None:
-        self.rank, self.calls = rank, list[str]()
-        torch = _torch(_Group(rank, size), _Store(store, self.calls, gate))
+        own = _Store(store, size, gate)
+        self.rank, self.calls, self.steps = rank, own.recorded.calls, own.recorded.steps
+        torch = _torch(_Group(rank, size), own)
         self.process = assemble(Context(torch=torch, system=_system(rank)))
         self._exits = exits
         self.job = Job(self.process, Options(), show=_nothing)
@@ -129,7 +163,7 @@ class StandIn:
         assert world is not None and world.peers is not None
         open_job(self.process, self.job, _nothing)
         self.world, self.peers = world, world.peers
-        self.told = _Times()
+        self.told = _Times(self.steps)
         self.world.stop.failure._alarms[self.told] = None  # type: ignore[index]
         self.peers.member._verdict._alarms[self.told] = None  # type: ignore[index]
 
@@ -145,7 +179,10 @@ class StandIn:
 class _Times:
     """Notes when a rank first learns of a verdict or a failure."""
 
-    at: float | None = None
+    def __init__(self, taken: list[Step]) -> None:
+        self._taken, self.steps = taken, 0  # How many it had taken by then.
+        self.at: float | None = None
 
     def ring(self) -> None:
-        self.at = self.at or time.monotonic()
+        if self.at is None:
+            self.steps, self.at = len(self._taken), time.monotonic()

@@ -76,7 +76,7 @@ def _scale_rows(results: Results) -> Iterator[list[object]]:
                 *(counts if ending in ("guard", "runner", "unguarded") else [""] * 3),
                 *times,
             ]
-    if estimate := results.get("scale_estimate"):
+    if estimate := results.get("scale_estimate"):  # A stored file may have one.
         yield [
             f"{estimate['ranks']} (estimate)",
             "the largest guard's, in proportion",
@@ -112,7 +112,7 @@ def of(results: Results) -> Iterator[Table]:
     ]
     yield from _table(f"Other figures ({label})", "figure,value", figures)
     yield from _table(
-        "Endings on a real TCPStore (threads play the ranks)",
+        "Endings on a real TCPStore (threads play the ranks, or one thread replays them)",
         "ranks,ending,requests per rank,at most,new connections,to the verdict s,server CPU s",
         list(_scale_rows(results)),
     )

@@ -165,7 +165,7 @@ class Job:
         has_world = process.is_current and process.torch.world() is not None
         if self.owns_process and has_world and not process.is_forked and process.saves.is_empty():
             self.is_ending, was_ending = False, self.is_ending  # They are the program's own code.
-            process.context.system.finalize_program()
+            process.context.system.finalize_program(has_failed=not self.is_open)
             self.is_ending = was_ending
 
     def _standing(self) -> Standing:

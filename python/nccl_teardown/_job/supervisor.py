@@ -96,6 +96,7 @@ class Supervisor:
         self._process, self._context, self._clock = process, process.context, process.clock
         self._meter, self._search = ProgressMeter(process.context), _CycleSearch(process.clock)
         self._shown: object = None  # Stands for the exception that has been logged.
+        self._holding: list[str] = []
         self._reported: object = None  # Stands for what the report files hold.
 
     def run(self) -> None:
@@ -104,9 +105,12 @@ class Supervisor:
             while _is_needed(process):
                 is_calm = self._look_safely()
                 is_watching = process.signals.chained or process.watchdog.has_backends()
-                self._context.changed.sleep(
-                    timing.HEARTBEAT if is_calm and not is_watching else timing.LOOK
-                )
+                pause = timing.HEARTBEAT if is_calm and not is_watching else timing.LOOK
+                if (
+                    0 < process.exit.failed_for() < timing.STANDSTILL
+                ):  # The launcher is about to signal.
+                    pause = timing.LONGEST_POLL
+                self._context.changed.sleep(pause)
         finally:
             process.supervisors.clear()
         supervise(process)  # Somebody may have needed it since the last look.
@@ -148,9 +152,10 @@ class Supervisor:
         if news == self._reported or not any(news):
             return
         self._reported = news
-        if holding:
+        if holding and holding != self._holding:
             names = ", ".join(number.name for number in process.signals.waiting())
             log(logging.WARNING, _rank_of(world), f"{names} waits for {', '.join(holding)}")
+        self._holding = holding
 
         def write() -> None:
             process.exit.note_diagnosis(None if world is None else world.inquiries.diagnosis())

@@ -58,7 +58,7 @@ class Monitor:
         self._silence = timing.SHORTEST_SILENCE
         self._stopped = Latch[None]()
         self._stopped.set(None)
-        self._named = Latch[None]()
+        self._named, self._warned = Latch[None](), Latch[None]()
         self._lease = self._clock.after(0)
         self._liveness: Liveness | None = None
         self._listener: BackgroundCall[None] | None = None
@@ -120,6 +120,12 @@ class Monitor:
         listener_ended = self._listener is None or deadline.wait(self._listener.ended)
         return listener_ended and (self._watcher is None or deadline.wait(self._watcher.ended))
 
+    def log_lost_store(self, why: str) -> None:
+        """Once for the world."""
+        if self._warned.set(None):
+            text = "while the store is gone, peers' failures go unnoticed and a teardown aborts"
+            log(logging.WARNING, self._member.rank, f"{text}: {why}")
+
     def delete_keys(self) -> None:
         """**This can block for ever.**"""
         if self._liveness is not None:
@@ -128,7 +134,7 @@ class Monitor:
     # These run in background calls.
 
     def _listen(self, stopped: Latch[None], previous: BackgroundCall[None] | None) -> None:
-        member, pause, warned, joined = self._member, timing.FIRST_RECONNECT, False, False
+        member, pause, joined = self._member, timing.FIRST_RECONNECT, False
         if self.since_init and previous is None:
             with contextlib.suppress(Exception):  # The loop tells of a store that is lost.
                 member.client.store.let_torch_connect_first(stopped)
@@ -169,12 +175,8 @@ class Monitor:
                 # The first failure may be one connection's. The second is the store's.
                 lost = pause > timing.FIRST_RECONNECT and member.verdict is None
                 self.store_is_gone = lost
-                if lost and not warned:
-                    warned = True
-                    text = (
-                        f"peers' failures go unnoticed while the store is gone: {describe(error)}"
-                    )
-                    log(logging.WARNING, member.rank, text)
+                if lost:
+                    self.log_lost_store(describe(error))
                 if self._clock.after(pause).wait(stopped):
                     return
                 pause = min(2 * pause, timing.LONGEST_RECONNECT)
@@ -269,18 +271,26 @@ class Liveness:
         self._peer = (member.rank + 1) % member.size
         self._beats: bytes | None = None
         self._missed = 0
+        self._seats: dict[int, bytes | None] = {}
 
     def _glance(self, name: str) -> bytes | None:
         return self._member.client.glance(self._member.key(name))
 
+    def _is_running(self, rank: int) -> bool | None:
+        """None if only its heartbeats can tell."""
+        seat = self._seats[rank] = self._seats.get(rank) or self._glance(f"seat/{rank}")
+        return True if seat is None else self._member.system.is_running(seat)
+
     def beat(self) -> None:
-        self._member.count(f"beat/{self._member.rank}", 1)
+        """Only for a watcher that cannot see this process."""
+        member = self._member
+        if not self._is_running((member.rank - 1) % member.size):
+            member.client.put(member.key(f"beat/{member.rank}"), str(member.clock.now()))
 
     def suspect_peer(self) -> tuple[Action, Cause] | None:
         """Neither is a failure: a process that is gone may have finished, and a silent one may be
         holding the GIL."""
-        peer, seat = self._peer, self._glance(f"seat/{self._peer}")
-        running = True if seat is None else self._member.system.is_running(seat)
+        peer, running = self._peer, self._is_running(self._peer)
         beats = self._glance(f"beat/{peer}") if running is None else None
         alive = running or (running is None and beats != self._beats)
         self._beats, self._missed = beats, 0 if alive else self._missed + 1

@@ -83,9 +83,9 @@ class Explainer:
         self._of_error: Diagnosis | None = None
         self._frees_began = 0
 
-    def note_out_of_time(self) -> None:
+    def note_out_of_time(self, *, is_busy: bool) -> None:
         """Call before the vote, after which a peer may ask for this rank's evidence at any time."""
-        self._inquiries.evidence.gave_up = True
+        self._inquiries.evidence.gave_up, self._inquiries.evidence.is_busy = True, is_busy
 
     def before_frees(self, decision: Decision, agreement: Agreement | None, end: Deadline) -> None:
         targets, self._targets = self._targets, []
@@ -104,6 +104,7 @@ class Explainer:
             if agreement and self._inquiry.call:
                 agreement.adopt([self._inquiry.call])
         self._inquiries.evidence.gave_up &= self._whole_world
+        self._inquiries.evidence.is_busy = False
         self._frees_began = time.time_ns()
 
     def _open(

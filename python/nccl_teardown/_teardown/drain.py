@@ -35,6 +35,7 @@ class Drain:
         self._gloo = {t.name for t in targets if t.uses_gloo and t.is_registered}
         self._has_graphs: bool | None = None
         self._sync: BackgroundCall[None] | None = None
+        self._asked = self._clock.after(0)
         self._nothing_to_drain = Latch[float]()
         self._nothing_to_drain.set(self._clock.now())
 
@@ -42,6 +43,7 @@ class Drain:
     def _idle(self) -> BackgroundCall[None] | None:
         """The device is asked only when that is needed, since it spoils a graph capture."""
         if self._sync is None and self._targets:
+            self._asked = self._clock.after(0)
             self._sync = BackgroundCall(self._clock, "drain", self._torch.synchronize)
         return self._sync
 
@@ -51,7 +53,12 @@ class Drain:
         return self._nothing_to_drain if self._idle is None else self._idle.ended
 
     def ends_at_once(self, deadline: Deadline) -> bool:
-        return deadline.within(timing.IDLE_DEVICE).wait(self.ended)
+        return self._ends_within(timing.IDLE_DEVICE, deadline)
+
+    def _ends_within(self, seconds: float, deadline: Deadline) -> bool:
+        """Counted from when the device was asked."""
+        ended = self.ended
+        return min(deadline, self._asked.shifted(seconds)).wait(ended)
 
     def work_in_flight(self, deadline: Deadline, *, ask_device: bool) -> dict[str, str] | None:
         """None if there is none. Otherwise what is on record, which can be nothing.
@@ -62,11 +69,10 @@ class Drain:
         if ask_device and self.ends_at_once(deadline):
             return None
         pending = BackgroundCall(self._clock, "read-records", self._pending)
-        if not ask_device:
-            deadline.within(timing.DRAIN_LOOK).wait(pending.ended)
-            if not pending.value:
-                return None
-        idle = deadline.within(timing.IDLE_DEVICE_BUSY_HOST).wait(self.ended)
+        deadline.within(timing.DRAIN_LOOK).wait(pending.ended)
+        if not (ask_device or pending.value):
+            return None
+        idle = self._ends_within(timing.IDLE_DEVICE_BUSY_HOST, deadline)
         return None if idle else pending.value or {}
 
     def has_gloo_work(self) -> bool:

@@ -102,7 +102,14 @@ class GroupTeardown:
         """`report`, which the first call also logs."""
         report = self.report()
         if self._logged.set(report):
-            log_escalations(report)
+            results = report.results
+            lost = [
+                r for r in results if (r.outcome, r.reason) == (Outcome.ABORTED, Reason.STORE_LOST)
+            ]
+            if lost and self._peers:
+                self._peers.monitor.log_lost_store(lost[0].detail)
+                results = [result for result in results if result not in lost]
+            log_escalations(dataclasses.replace(report, results=results))
         return report
 
     @contextlib.contextmanager
@@ -280,7 +287,7 @@ class GroupTeardown:
                 undrained = self._find_undrained(agreement, wanted, until)
             self._is_drained = not undrained
             if undrained and (until.passed() or self._hopeless.is_set) and self._explainer:
-                self._explainer.note_out_of_time()
+                self._explainer.note_out_of_time(is_busy=not drain.ended.is_set)
             decision = self._agree(agreement, objections, undrained)
         return decision, self.losses.weigh(self._targets, decision, drain, self._end)
 

@@ -101,7 +101,8 @@ class Connection:
                         self._waits.remove(wait)
                         self._exchange([])
                         return False
-                    self._take_wake()
+                    if _readable(self._clock.after(0), descriptor):  # Or it was another's answer.
+                        self._take_wake()
         finally:
             os.close(wait.bell)
         if not wait.is_met:
@@ -155,9 +156,6 @@ class Connection:
             self._connect()
 
     def _take_wake(self) -> None:
-        assert self._socket is not None
-        if not _readable(self._clock.after(0), self._socket.fileno()):
-            return  # It was another thread's answer.
         with self._breaking():
             if self._read(self._clock.after(0), 1) != protocol.WOKEN:
                 raise ConnectionError("the answer is not a TCPStore's")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 Read = Callable[[int], bytes]  # Returns exactly so many bytes.
 
 _VALIDATE, _SET, _COMPARE_SET, _ADD, _CHECK, _WAIT = 0, 1, 2, 4, 5, 6
-_DELETE, _APPEND, _CANCEL_WAIT, _PING = 8, 9, 12, 13
+_DELETE, APPEND, _CANCEL_WAIT, _PING, _BARRIER = 8, 9, 12, 13, 18
 _MAGIC, _NONCE = struct.pack("=I", 0x3C85F7CE), b"ping"
 _LONGEST_VALUE = 1 << 30  # Far above the evidence of 16,384 ranks.
 WOKEN, _CANCELLED = b"\0", b"\1"
@@ -57,7 +57,7 @@ def put(key: str, value: str) -> Request:
 
 
 def append(key: str, text: str) -> Request:
-    return Request(bytes([_APPEND]) + _texts(key, text) + PING.data, _echo, is_repeatable=False)
+    return Request(bytes([APPEND]) + _texts(key, text) + PING.data, _echo, is_repeatable=False)
 
 
 def compare_set(key: str, expected: str, value: str) -> Request:
@@ -75,6 +75,11 @@ def check(keys: Sequence[str]) -> Request:
 
 def delete(key: str) -> Request:
     return Request(bytes([_DELETE]) + _texts(key), _number)
+
+
+def barrier(key: str, ranks: int) -> bytes:
+    """For the benchmark to compare with. The answer is WOKEN."""
+    return bytes([_BARRIER]) + _texts(key) + struct.pack("=q", ranks)
 
 
 def wait(key: str) -> bytes:

@@ -52,6 +52,7 @@ class EvidenceTaker:
         self._error: dict[str, Any] = {}
         self.latest: Evidence | None = None  # Of those that were taken over real trouble.
         self.gave_up = False  # A teardown sets it while it knows that its work ran out of time.
+        self.is_busy = False  # And this, while it knows that the device is.
 
     def note_error(self, error: BaseException, signal: str = "") -> None:
         """Keeps what the first error says, and not the error, which holds the program's tensors."""
@@ -139,7 +140,11 @@ class EvidenceTaker:
     def _with_groups(
         self, one: Evidence, deadline: Deadline, gloo_before: int | None, *, may_ask_device: bool
     ) -> Evidence:
-        torch, local, state = self._context.torch, self._local, one.device
+        torch, local, state = (
+            self._context.torch,
+            self._local,
+            "busy" if self.is_busy else one.device,
+        )
         targets = local.targets()
         device = local.device() if local.device_at_end is None else local.device_at_end
         is_at_rest = one.is_still or one.phase != TRAINING

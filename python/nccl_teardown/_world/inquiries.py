@@ -12,7 +12,7 @@ from .._base import timing
 from .._base.stop import Cause
 from .._context import Context
 from .._diagnosis.analysis import of_error
-from .._report import Diagnosis, log
+from .._report import Diagnosis, DiagnosisKind, log
 from .._store.peers import Peers
 from .evidence import EvidenceTaker
 from .inquiry import Inquiry, Question
@@ -61,7 +61,8 @@ class Inquiries:
 
     def _log(self, diagnosis: Diagnosis) -> None:
         level = logging.ERROR if diagnosis.culprits else logging.WARNING
-        log(level, self._rank, f"diagnosis: {diagnosis.summary}")
+        if diagnosis.kind is not DiagnosisKind.STORE_LOST:  # The monitor has a line for that.
+            log(level, self._rank, f"diagnosis: {diagnosis.summary}")
 
     # Occasions.
 

@@ -16,7 +16,7 @@ from nccl_teardown._torch.target import Kind, Target
 from .device import Device
 
 
-def nothing(*_):
+def nothing(*_, **__):
     return None
 
 
