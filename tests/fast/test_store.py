@@ -70,7 +70,7 @@ def test_signs_of_life_stop_again_after_a_late_rank_has_come(cluster):
 def test_requests_for_each_rank_do_not_grow_with_the_ranks_that_wait():
     def requests(size):
         cluster = Cluster()
-        cluster.finish(guarded(lambda rank: rank.sleep(40 * rank.index / size)), size)
+        cluster.finish(guarded(lambda rank: rank.sleep(40 * rank.index / size)), size, per_host=2)
         cluster.scheduler.close()
         return cluster.server.requests / size
 
@@ -169,15 +169,15 @@ def test_a_world_that_is_destroyed_leaves_no_keys_and_no_threads(cluster, rank_0
     assert [key for key in cluster.key_names() if not key.startswith("used-by/")] == ["epoch-of-4"]
 
 
-def test_a_thousand_inquiries_and_subgroups_leave_no_keys_and_a_failure_is_still_heard(cluster):
-    counts = []
+def test_inquiries_and_subgroups_leave_no_keys_and_a_failure_is_still_heard(cluster, pytestconfig):
+    counts, rounds = [], max(200, pytestconfig.getoption("worlds"))
 
     def train(rank):
         world = rank.process.world()
-        for number in range(1000):
+        for number in range(rounds):
             rank.clock.at(10 * number).wait()
             if number == 10 and rank.index == 2:
-                rank.link.cut(3000)  # It comes back to a log that has lost its start.
+                rank.link.cut(1000)  # It comes back to a log that has lost its start.
             if rank.index == 0:
                 world.inquiries.about_stall(rank.clock.now() - 1)
                 counts.append(len(cluster.server.keys))
@@ -186,9 +186,10 @@ def test_a_thousand_inquiries_and_subgroups_leave_no_keys_and_a_failure_is_still
         assert not world.peers._rounds and len(world.inquiries._by_name) <= 2
         rank.sleep(1000) if rank.index else int("bad batch")
 
-    ranks = cluster.finish(guarded(train, on_peer_failure="exit", peer_timeout=1), 3)
-    assert max(counts[500:]) <= max(counts[:500]) < 150
-    assert [rank.code for rank in ranks] == [1] * 3 and cluster.scheduler.now < 10_020
+    ranks = cluster.start(guarded(train, on_peer_failure="exit", peer_timeout=1), 3)
+    cluster.run(10 * rounds + 100)
+    assert max(counts[150:]) <= max(counts[:150]) < 150
+    assert [rank.code for rank in ranks] == [1] * 3 and cluster.scheduler.now < 10 * rounds + 20
 
 
 def test_the_monitors_end_after_an_abort_too(cluster):

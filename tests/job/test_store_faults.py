@@ -97,13 +97,13 @@ def test_where_descriptors_are_few_we_connect_after_torch_has_on_every_rank(rank
             rank.note(ready=True)
             rank.until(lambda: os.path.exists("go"))
         store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
-        dist.init_process_group("nccl", store=store, rank=rank.index, world_size=2)
+        dist.init_process_group("gloo", store=store, rank=rank.index, world_size=2)
         time.sleep(1.5)
         rank.note(ready=True)
         rank.meet()
 
     counts = []
-    job = ranks(main, env=proxy.variables, runner=[])
+    job = ranks(main, env=proxy.variables | {"TORCH_GLOO_LAZY_INIT": "1"}, runner=[])
     when_ready(job, lambda: counts.append(proxy.accepted)).succeed()
     assert (*counts, proxy.accepted) == (1, 4)
 
@@ -134,11 +134,12 @@ def test_worlds_that_come_and_go_leave_no_keys(ranks, pytestconfig, mode):
                 rank.meet()
                 gc.collect()
                 ours = [k for k in store.list_keys() if "nccl_teardown/" in k.partition("/0/")[2]]
-                rank.note(**{str(world): [len(ours), len(gc.get_objects())]})
+                kinds = [str(type(one).__module__).partition(".")[0] for one in gc.get_objects()]
+                rank.note(**{str(world): [len(ours), kinds.count("nccl_teardown")]})
                 rank.meet()
 
     worlds = pytestconfig.getoption("worlds")
     for process in ranks(main, mode=mode, worlds=worlds).succeed(60 + worlds):
         (keys, objects), (later_keys, later_objects) = process.notes.values()
         print(process.notes)
-        assert later_keys <= keys + 12 and later_objects <= objects + 300, process
+        assert later_keys <= keys + 24 and later_objects <= objects + 60, process

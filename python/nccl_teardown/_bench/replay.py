@@ -17,12 +17,15 @@ from typing import Any
 
 from .._base.background_call import BackgroundCall
 from .._base.clock import Clock
+from .._base.stop import Cause
+from .._report import Reason
+from .._store.messages import Action
 from .._torch import store_protocol as protocol
 from .processes import SETUP_LIMIT
 from .stand_ins import WAKE, StandIn, Step
 
 # "notice" is a wait, and then a read of one key: the least in which news can reach every rank.
-ENDINGS = ("barrier", "notice", "runner", "failure")
+ENDINGS = ("barrier", "notice", "runner", "failure", "missing")
 
 
 class _Rank:
@@ -104,18 +107,22 @@ def _until(condition: Callable[[], object]) -> None:
 def _end(one: StandIn, ending: str) -> None:
     if ending == "failure":
         BackgroundCall(Clock(), "rank", lambda: one.process.fail(RuntimeError("bad batch")))
+    elif ending == "missing":  # As a monitor does when it finds its neighbour gone.
+        cause = Cause(Reason.PEER_MISSING, "a rank's process is gone")
+        BackgroundCall(Clock(), "rank", lambda: one.peers.monitor.end_waits(Action.ABORT, cause))
     else:
         BackgroundCall(Clock(), "rank", one.finish)
 
 
 def _record(store: Any, ending: str) -> tuple[str, Step, list[Step]]:
-    """The epoch, the wait in which a rank trains, and its steps from there to the verdict."""
+    """The epoch, a rank's last step before the ending, and its steps from there to the verdict."""
     first, last = (_joined(store, rank, 2) for rank in (0, 1))
     start = len(first.steps)
     if ending != "failure":
-        _end(first, ending)
-        _until(lambda: len(first.calls) > first.calls.index("wait") + 1)
-        time.sleep(0.02)
+        _end(first, "runner")
+        _until(lambda: "append" in first.calls if ending == "missing" else first.steps[start:])
+        time.sleep(0.1)
+        start = len(first.steps) if ending == "missing" else start
     _end(last, ending)
     _until(lambda: first.told.at)
     steps = first.steps[start : first.told.steps]
@@ -145,6 +152,8 @@ def prepare(prefixed: Callable[[str], Any], port: int, size: int, ending: str) -
         )
         training, *steps = (s._replace(data=s.data.replace(old, new)) for s in (training, *steps))
         begin = functools.partial(_end, real, ending)
+        if ending == "missing":
+            real.peers.member.post(Action.WAITING)
     crowd.play([training])
     woken = [step.answers for step in steps].index(WAKE.answers)
 
@@ -152,7 +161,7 @@ def prepare(prefixed: Callable[[str], Any], port: int, size: int, ending: str) -
         crowd.play(steps[:woken])
         begin()
         crowd.play(steps[woken:])
-        _until(lambda: ending == "notice" or real.told.at)
+        _until(lambda: ending in ("notice", "missing") or real.told.at)
         if ending == "runner" and not (
             real.peers.member.verdict and real.peers.member.verdict.everyone_voted
         ):

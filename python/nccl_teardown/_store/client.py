@@ -110,31 +110,36 @@ class StoreClient:
         if prefix is None:
             self.written.discard(key)
 
-    def wait_awhile(self, key: str, *, is_urgent: bool, unless: Latch[Any]) -> bool:
-        """Whether `key` came to exist within KEEP_ALIVE. Whoever gives up on it must write it, or
-        close the client. Only a store that cannot wait is polled, and only there does `unless`
-        count."""
+    def wait_for(
+        self,
+        key: str,
+        seconds: float,
+        poll: float = timing.LONGEST_POLL,
+        unless: Latch[Any] | None = None,
+    ) -> bool:
+        """Whether `key` came to exist in time. Only a store that cannot wait is polled, and only
+        there can `unless` end the wait."""
+        deadline, stop = self._clock.after(seconds), unless or Latch()
         if self.store.can_wait:
             # Each wait that lasted a while earns a retry, since a long one can lose several.
             lasted = self._clock.after(timing.FIRST_RECONNECT)
             try:
-                return bool(self._retried(lambda s: s.wait_for(_ROOT + key, timing.KEEP_ALIVE)))
+                return bool(self._retried(lambda s: s.wait_for(_ROOT + key, deadline.remaining())))
             except RuntimeError:
                 if not lasted.passed():
                     raise
                 return False
-        deadline = self._clock.after(timing.KEEP_ALIVE)
-        if self.store.is_remote and not is_urgent:  # Training must stay cheap for the server.
+        if poll >= seconds:
             if not (exists := self.has(key)):
-                deadline.wait(unless)
+                deadline.wait(stop)
             return exists
-        poll = timing.LONGEST_POLL if is_urgent else timing.NEWS_POLL
-        return deadline.poll(lambda: unless.is_set or self.has(key), poll) and not unless.is_set
+        return deadline.poll(lambda: stop.is_set or self.has(key), poll) and not stop.is_set
 
     def wait(self, keys: list[str]) -> None:
-        """Returns once all of `keys` exist. They are mostly written in their order."""
+        """Returns once all of `keys` exist. They are mostly written in their order. Whoever
+        gives up on it must write them, or close the client."""
         for key in reversed(keys):
-            while not self.wait_awhile(key, is_urgent=True, unless=Latch()):
+            while not self.wait_for(key, timing.KEEP_ALIVE):
                 pass
             if len(keys) > 1 and key is keys[-1] and self.has(*keys):
                 return

@@ -174,7 +174,9 @@ class News:
         """Blocks until there is news. For one thread at a time."""
         while not unless.is_set:
             self._unread = index = max(self._unread, self._first())
-            if not self._client.wait_awhile(self._key(index), is_urgent=False, unless=unless):
+            # Even a server that has no room for our connection must not be polled in training.
+            poll = timing.KEEP_ALIVE if self._client.store.is_remote else timing.NEWS_POLL
+            if not self._client.wait_for(self._key(index), timing.KEEP_ALIVE, poll, unless):
                 continue
             if (posting := self._posting) is not None:  # It may be this rank's own.
                 self._clock.after(timing.STORE_PATIENCE).wait(posting)

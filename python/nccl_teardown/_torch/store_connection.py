@@ -136,10 +136,13 @@ class Connection:
         self.has_worked = True
 
     def _drop(self) -> None:
-        dropped, self._socket, self._armed = self._socket, None, 0
+        dropped, was_waiting, self._socket, self._armed = self._socket, self._armed, None, 0
         self._end(self._waits)
         if dropped is not None:
             with contextlib.suppress(OSError), dropped:
+                if was_waiting:  # The server logs a warning if it wakes a closed connection.
+                    dropped.setblocking(False)
+                    dropped.send(protocol.CANCEL_WAITS.data, socket.MSG_NOSIGNAL)
                 dropped.shutdown(socket.SHUT_RDWR)  # A forked child may hold a copy.
 
     def _end(self, waits: Sequence[_Wait], *, are_met: bool = False) -> None:

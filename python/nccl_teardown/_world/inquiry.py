@@ -105,8 +105,9 @@ class Inquiry:
                 self._read(member, result)
                 return
         # The reader gives up first, and needs time to analyse.
+        patience = timing.INQUIRY_PATIENCE
         if self._while_evidence_comes(
-            member, timing.INQUIRY_PATIENCE, lambda _: member.client.has(result)
+            member, patience, lambda _: member.client.wait_for(result, patience / 3)
         ):
             data = json.loads(member.client.get(result)[: 2 * MAX_BYTES])
             stuck = ranks.unpack(data["stuck"]) if data["stuck"] else frozenset()
