@@ -188,7 +188,7 @@ def test_inquiries_and_subgroups_leave_no_keys_and_a_failure_is_still_heard(clus
 
     ranks = cluster.start(guarded(train, on_peer_failure="exit", peer_timeout=1), 3)
     cluster.run(10 * rounds + 100)
-    assert max(counts[150:]) <= max(counts[:150]) < 150
+    assert max(counts[150:]) <= max(counts[:150]) + 3 < 150
     assert [rank.code for rank in ranks] == [1] * 3 and cluster.scheduler.now < 10 * rounds + 20
 
 

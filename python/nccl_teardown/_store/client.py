@@ -45,7 +45,7 @@ class StoreClient:
         return (store := self._store) is not None and store.is_hosted_here()
 
     def close(self) -> None:
-        """Lets go of the store, and ends the waits. Never blocks."""
+        """Lets go of the store, and ends the waits. It waits for no other request."""
         store, self._store = self._store, None
         if store is not None:
             store.close()

@@ -22,6 +22,15 @@ from . import store_protocol as protocol
 from .store_protocol import Request
 
 
+class Spare(dict[int, tuple[socket.socket, bool]]):
+    """Where a closed Connection leaves its socket for the next, by process. The server asks DNS
+    about each new one, and serves nobody meanwhile."""
+
+    def __del__(self) -> None:
+        for left, _ in self.values():
+            left.close()
+
+
 class BrokenConnectionError(RuntimeError):
     """The connection has been closed, and the next request makes a new one. A server that cannot
     be reached raises OSError."""
@@ -51,12 +60,13 @@ def is_local(own: str, peer: str) -> bool:
 
 class Connection:
     """Its WorldStore owns it. Any thread but a signal handler's may call. A call takes
-    `timing.store_limit` at most for each that is ahead of it, and `close` never blocks.
+    `timing.store_limit` at most for each that is ahead of it, and `close` waits for no other call.
 
     The server's wake cannot be told from an answer, so a request cancels the waits and renews them.
     """
 
-    def __init__(self, address: tuple[str, int], ranks: int) -> None:
+    def __init__(self, address: tuple[str, int], ranks: int, spare: Spare | None = None) -> None:
+        self._spare = spare
         self._address, self._clock, self._lock = address, Clock(), threading.Lock()
         self._patience, self._limit = timing.store_answer(ranks), timing.store_limit(ranks)
         self._socket: socket.socket | None = None
@@ -74,6 +84,11 @@ class Connection:
         self._is_closed = True
         if self._lock.acquire(blocking=False):  # Otherwise the holder does it.
             try:
+                with contextlib.suppress(BrokenConnectionError):
+                    if self._armed:  # The server logs a warning if it wakes a closed connection.
+                        self._exchange([], renew=False)
+                if self._socket is not None and self._spare is not None and not self._spare:
+                    self._spare[os.getpid()], self._socket = (self._socket, self.is_local), None
                 self._drop()
             finally:
                 self._lock.release()
@@ -125,6 +140,11 @@ class Connection:
     def _connect(self) -> None:
         if self._is_closed:
             raise ConnectionError("the store client is closed")
+        with contextlib.suppress(KeyError, BrokenConnectionError):
+            self._socket, self.is_local = (self._spare or Spare()).pop(os.getpid())
+            self._exchange([protocol.PING])
+            self.has_worked = True
+            return
         self._socket = made = socket.create_connection(self._address, self._limit)
         try:
             made.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -136,13 +156,10 @@ class Connection:
         self.has_worked = True
 
     def _drop(self) -> None:
-        dropped, was_waiting, self._socket, self._armed = self._socket, self._armed, None, 0
+        dropped, self._socket, self._armed = self._socket, None, 0
         self._end(self._waits)
         if dropped is not None:
             with contextlib.suppress(OSError), dropped:
-                if was_waiting:  # The server logs a warning if it wakes a closed connection.
-                    dropped.setblocking(False)
-                    dropped.send(protocol.CANCEL_WAITS.data, socket.MSG_NOSIGNAL)
                 dropped.shutdown(socket.SHUT_RDWR)  # A forked child may hold a copy.
 
     def _end(self, waits: Sequence[_Wait], *, are_met: bool = False) -> None:

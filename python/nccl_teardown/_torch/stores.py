@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import os
 import resource
+import weakref
 from datetime import timedelta
 
 from .. import _core
@@ -14,11 +15,12 @@ from .._base.clock import Clock, Latch
 from . import registries
 from .libraries import path_of
 from .registries import Group, Store
-from .store_connection import Connection, Keys
+from .store_connection import Connection, Keys, Spare
 
 _CONNECTED = "nccl_teardown/connected"
 _COMMON_FILE_LIMIT = 1024  # What a server on another machine may have, whatever this rank has.
 _OTHER_FILES = 200
+_spares: dict[int, Spare] = {}  # By the id of a store.
 
 
 def is_used_by(backend: object) -> bool:
@@ -85,6 +87,19 @@ def _file_id(path: str | None) -> int | None:
     return None
 
 
+def _spare_of(base: Store) -> Spare | None:
+    """It lasts as long as the program holds the store that it gave to init_process_group."""
+    if not isinstance(base, registries.native().TCPStore) or _is_made_by_torch():
+        return None
+    if id(base) not in _spares:
+        weakref.finalize(base, _spares.pop, id(base)).atexit = False
+    return _spares.setdefault(id(base), Spare())
+
+
+def _is_made_by_torch() -> bool:
+    return registries.need(registries.c10d(), "_default_pg_init_method") is not None
+
+
 class WorldStore:
     """The store of one world, or of one group that has its own. Holding this keeps its server or
     its file alive. Any thread may call.
@@ -101,7 +116,7 @@ class WorldStore:
         base = base_of(shared)
         self._address = (base.host, base.port) if isinstance(base, dist.TCPStore) else None
         self.prefix = _prefix_of(shared) if self._address else None
-        self._connection = Connection(self._address or ("", 0), ranks)
+        self._connection = Connection(self._address or ("", 0), ranks, _spare_of(base))
         self.can_wait = self.prefix is not None
         self.path: str | None = base.path if isinstance(base, dist.FileStore) else None
         self._file = _file_id(self.path)
@@ -130,8 +145,7 @@ class WorldStore:
 
     def server_started_by_torch(self) -> Store | None:
         """What to hold to keep the server alive, if init_process_group started it here."""
-        made_by_torch = registries.need(registries.c10d(), "_default_pg_init_method") is not None
-        return base_of(self._shared) if made_by_torch and self.is_hosted_here() else None
+        return base_of(self._shared) if _is_made_by_torch() and self.is_hosted_here() else None
 
     def let_torch_connect_first(self, unless: Latch[None]) -> None:
         """Where our connections could use up the server's descriptors, waits until every rank has
@@ -164,5 +178,5 @@ class WorldStore:
         return given if (own := self.keys(_prefix_of(given))) is self._shared else own
 
     def close(self) -> None:
-        """Ends the waits. Never blocks."""
+        """Ends the waits."""
         self._connection.close()
