@@ -3,6 +3,8 @@
 To replay one, run this file with `-m slow --first-seed SEED --programs 1`.
 """
 
+import random
+
 import pytest
 
 from support.comparison import compare, ways_with
@@ -75,12 +77,23 @@ def compare_plan(launcher_with, plan, only=None):
     )
 
 
-def test_it_ends_as_it_does_without_us(launcher_with, framework, seed):
-    plan = plan_for(seed, framework)
-    plain = compare_plan(launcher_with, plan)
+def test_it_ends_as_it_does_without_us(launcher_with, pytestconfig, framework, seed):
+    plan, only = plan_for(seed, framework), None
+    if pytestconfig.getoption("one_way") and not framework:
+        ways = ["runner", "runner", "install", "guard"]
+        only = random.Random(f"way {seed}").choice(
+            ways[: 4 - (plan["episode"] == "finalizer at exit")]
+        )
+    plain = compare_plan(launcher_with, plan, only)
     if plain is None:
         pytest.skip("it hangs under plain torch, so there is nothing to compare")
-    print("plain:", plan["backend"], "fails" if any(plain.codes) else "finishes")
+    print(
+        "plain:",
+        plan["backend"],
+        only,
+        bool(plan["env"]),
+        "fails" if any(plain.codes) else "finishes",
+    )
 
 
 @pytest.mark.parametrize(("framework", "seed", "way"), [case(*FOUND[n], name=n) for n in FOUND])

@@ -70,6 +70,7 @@ class Connection:
         self._address, self._clock, self._lock = address, Clock(), threading.Lock()
         self._patience, self._limit = timing.store_answer(ranks), timing.store_limit(ranks)
         self._socket: socket.socket | None = None
+        self._unanswered: socket.socket | None = None  # The one before, until a new one works.
         self._waits: list[_Wait] = []
         self._armed = 0  # So many of those, from the first on, are known to the server.
         self._fresh = self._clock.after(0)  # Until then, the last answer shows that it works.
@@ -90,6 +91,7 @@ class Connection:
                 if self._socket is not None and self._spare is not None and not self._spare:
                     self._spare[os.getpid()], self._socket = (self._socket, self.is_local), None
                 self._drop()
+                self._close_unanswered()
             finally:
                 self._lock.release()
 
@@ -145,15 +147,22 @@ class Connection:
             self._exchange([protocol.PING])
             self.has_worked = True
             return
-        self._socket = made = socket.create_connection(self._address, self._limit)
         try:
+            self._socket = made = socket.create_connection(self._address, self._limit)
             made.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self.is_local = is_local(made.getsockname()[0], made.getpeername()[0])
             self._send([protocol.HELLO], b"", self._limit)
         except OSError:
             self._drop()
             raise
+        finally:
+            self._close_unanswered()
         self.has_worked = True
+
+    def _close_unanswered(self) -> None:
+        if self._unanswered is not None:
+            self._unanswered.close()
+        self._unanswered = None
 
     def _drop(self) -> None:
         dropped, self._socket, self._armed = self._socket, None, 0
@@ -191,12 +200,13 @@ class Connection:
     def _exchange(
         self, requests: list[Request], *, cancel: bool = True, renew: bool = True
     ) -> list[Any]:
-        """What may be repeated gets little time, since a new connection is the better bet."""
+        """After a pause, what may be repeated gets little time: a NAT may have forgotten us."""
         first = [protocol.CANCEL_WAITS] if cancel and self._armed else []
         kept = 0 if first else self._armed
         waits = self._waits[kept:] if renew else []
         self._armed = kept + len(waits)
-        limit = self._patience if all(one.is_repeatable for one in requests) else self._limit
+        is_hasty = self._fresh.passed() and all(request.is_repeatable for request in requests)
+        limit = self._patience if is_hasty else self._limit
         with self._breaking():
             after = b"".join(protocol.wait(wait.key) for wait in waits)
             return self._send(first + requests, after, limit)[len(first) :]
@@ -206,10 +216,11 @@ class Connection:
         try:
             yield
         except OSError as error:
-            if isinstance(
-                error, TimeoutError
-            ):  # If the server is only slow, we must not add to that.
+            if isinstance(error, TimeoutError):
+                # The server may only be slow. It warns if its answer finds the connection closed.
                 self._patience = min(2 * self._patience, self._limit)
+                self._close_unanswered()
+                self._unanswered, self._socket = self._socket, None
             self._drop()
             raise BrokenConnectionError(str(error)) from error
 
@@ -228,9 +239,8 @@ class Connection:
         data = bytearray()
         while len(data) < length:
             # A long answer that keeps coming gets the time that it needs.
-            if not _readable(
-                self._clock.after(self._limit) if data else deadline, self._socket.fileno()
-            ):
+            deadline = self._clock.after(self._limit) if data else deadline
+            if not _readable(deadline, self._socket.fileno()):
                 raise TimeoutError("the store does not answer")
             if not (more := self._socket.recv(min(length - len(data), 1 << 20))):
                 raise ConnectionResetError("the store has closed the connection")
