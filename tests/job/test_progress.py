@@ -156,6 +156,17 @@ def test_an_explicit_call_needs_no_grace_for_what_a_member_never_joined(ranks, w
         assert work == "crossed" or process.notes["diagnosis"] == [1]
 
 
+def test_nor_under_a_guard_for_a_receive(ranks):
+    def main():
+        rank.init("nccl")
+        rank.pass_along()
+        rank.index or dist.batch_isend_irecv([dist.P2POp(dist.irecv, rank.tensor(), 1)])
+        rank.note(culprits=nt.destroy_process_group(timeout=300).diagnosis.culprits)
+
+    job = ranks(main, env=RECORDER, **WAYS["install"]).succeed(40)
+    assert [process.notes for process in job] == [{"culprits": [1]}] * 2
+
+
 def test_but_a_member_that_has_not_come_yet_may_still_join(ranks):
     def main():
         rank.init("nccl")

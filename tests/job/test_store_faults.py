@@ -88,6 +88,38 @@ def test_a_server_with_no_room_for_us_serves_us_through_torchs_connections(ranks
     assert [process.err for process in job.succeed(40)] == ["", ""]
 
 
+def test_once_it_has_room_a_failure_is_heard_at_once(ranks, proxy):
+    def main():
+        store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+        rank.note(ready=True)
+        rank.until(lambda: os.path.exists("go"))
+        dist.init_process_group("nccl", store=store, rank=rank.index, world_size=2)
+        time.sleep(0.5)
+        rank.note(was_refused=True)
+        time.sleep(300 if rank.index else 3)
+        int("bad batch")
+
+    job = when_ready(ranks(main, env=proxy.variables, runner=["--peer-timeout=1"]), proxy.fill)
+    job.wait_for_note("was_refused", 1)
+    proxy.fill(False)
+    assert job.wait(30).codes == [1, 1] and "rank 0 failed" in job[1].err, job
+
+
+def test_many_silent_drops_make_the_next_no_slower_to_notice(proxy):
+    from nccl_teardown._base.clock import Clock
+    from nccl_teardown._store.client import StoreClient
+    from nccl_teardown._torch.stores import WorldStore
+
+    torchs = dist.TCPStore("127.0.0.1", int(proxy.variables["MASTER_PORT"]))
+    ours, began = StoreClient(Clock(), WorldStore(torchs, 2)), time.monotonic()
+    for count in range(1, 10):
+        assert ours.add("n", 1) == count
+        proxy.drop_in_silence()
+        time.sleep(0.3)
+    ours.close()
+    assert time.monotonic() - began < 20, "the limit for an answer has kept growing"
+
+
 def test_where_descriptors_are_few_we_connect_after_torch_has_on_every_rank(ranks, proxy):
     def main():
         import resource

@@ -44,9 +44,9 @@ class StoreProxy:
         """Nothing arrives any more, on any connection."""
         self._is_frozen = True
 
-    def fill(self):
+    def fill(self, is_full=True):
         """As a server with no descriptor left, it accepts new connections and closes them."""
-        self._is_full = True
+        self._is_full = is_full
 
     def _listen(self, port):
         self._sockets.append(server := socket.create_server(("127.0.0.1", port)))

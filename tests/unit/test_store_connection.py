@@ -16,7 +16,7 @@ def stores(request):
     server = dist.TCPStore("127.0.0.1", 0, is_master=True, use_libuv=request.param)
     torchs = dist.PrefixStore("0/", dist.PrefixStore("outer é", server))
     ours = StoreClient(Clock(), WorldStore(torchs, 2))
-    assert ours.store.can_wait
+    assert not ours.has("a") and ours.store.can_wait
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         try:
             yield ours, dist.PrefixStore("nccl_teardown", torchs), pool

@@ -78,8 +78,8 @@ class _Store(WorldStore):
         self._connection = self.recorded = Recorded(self._address, ranks, gate)
         self.is_launchers = True
 
-    def let_torch_connect_first(self, unless: object) -> None:
-        pass
+    def let_torch_connect_first(self, unless: object) -> list[str]:
+        return []
 
     def is_hosted_here(self) -> bool:
         return False

@@ -120,6 +120,7 @@ class StoreClient:
         """Whether `key` came to exist in time. Only a store that cannot wait is polled, and only
         there can `unless` end the wait."""
         deadline, stop = self._clock.after(seconds), unless or Latch()
+        self.store.keys()  # It connects.
         if self.store.can_wait:
             # Each wait that lasted a while earns a retry, since a long one can lose several.
             lasted = self._clock.after(timing.FIRST_RECONNECT)
@@ -131,7 +132,7 @@ class StoreClient:
                 return False
         if poll >= seconds:
             if not (exists := self.has(key)):
-                deadline.wait(stop)
+                (deadline if self.prefix is None else min(deadline, self.store.next_try)).wait(stop)
             return exists
         return deadline.poll(lambda: stop.is_set or self.has(key), poll) and not stop.is_set
 

@@ -113,7 +113,8 @@ class Handover:
     def delete_leftovers(self, member: Membership) -> None:
         """Deletes what this rank wrote in earlier worlds that every rank has left. A count that is
         gone was deleted by a rank that saw it complete. **This can block for ever.**"""
-        for entry in list(self._leftovers) if _has_own_prefix(member) else ():
+        can_reach = _has_own_prefix(member) and member.client.store.can_wait
+        for entry in list(self._leftovers) if can_reach else ():
             prefix, readers, size, keys = entry
             count = member.client.glance(readers, prefix)
             if count is None or (count.isdigit() and count_in(int(count)) >= size):

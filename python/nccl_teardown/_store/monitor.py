@@ -137,7 +137,7 @@ class Monitor:
         member, pause, joined = self._member, timing.FIRST_RECONNECT, False
         if self.since_init and previous is None:
             with contextlib.suppress(Exception):  # The loop tells of a store that is lost.
-                member.client.store.let_torch_connect_first(stopped)
+                member.client.written.update(member.client.store.let_torch_connect_first(stopped))
         while not member.client.is_closed:
             try:
                 if not joined and member.verdict is None:

@@ -119,6 +119,14 @@ class GroupTeardown:
         phases = self._report.phases
         phases[name] = phases.get(name, 0.0) + self._clock.now() - self._step_began
 
+    @contextlib.contextmanager
+    def _draining(self) -> Iterator[None]:
+        try:
+            with self._phase("drain"):
+                yield
+        finally:
+            self.is_draining = False
+
     def run(self, forget: Forget) -> None:
         try:
             self._run(forget)
@@ -283,10 +291,15 @@ class GroupTeardown:
             until = max(until, self._grace_end.within(timing.DRAIN_LOOK))
         decision = Decision(self._rank, objections)
         if wanted:
-            with self._phase("drain"):
+            with self._draining():
+                self.is_draining = True
                 undrained = self._find_undrained(agreement, wanted, until)
             self._is_drained = not undrained
-            if undrained and (until.passed() or self._hopeless.is_set) and self._explainer:
+            if (
+                undrained
+                and (until.passed() or self._hopeless.is_set or self.is_stuck.is_set)
+                and self._explainer
+            ):
                 self._explainer.note_out_of_time(is_busy=not drain.ended.is_set)
             decision = self._agree(agreement, objections, undrained)
         return decision, self.losses.weigh(self._targets, decision, drain, self._end)
@@ -372,8 +385,7 @@ class GroupTeardown:
                 self.stop.fail(by_peer)
             return bool(self.stop.proven_failure or (by_peer and not by_peer.is_provisional))
 
-        with self._phase("drain"), contextlib.ExitStack() as stack:
-            stack.callback(setattr, self, "is_draining", False)
+        with self._draining():
             while not is_aborted() and has_work():
                 if deadline.passed() or is_stuck():
                     return False
@@ -393,15 +405,15 @@ class GroupTeardown:
     def _find_undrained(
         self, agreement: Agreement | None, wanted: set[str], until: Deadline
     ) -> dict[str, Cause]:
-        drain = self._drain
+        drain, proofs = self._drain, (self._hopeless, self.is_stuck)
         if agreement is None:
             return drain.wait(wanted, until, self.stop)
         if not (self._request.alone or drain.ends_at_once(until)):
             agreement.listen()
         if self._request.alone or self._request.peer_timeout is not None:
             # Missing peers and a lost store are no reason to discard work that may yet finish.
-            return drain.wait(wanted, until, self.stop, agreement.peer_has_aborted, self._hopeless)
-        return drain.wait(wanted, until, agreement.stop, agreement.verdicts, self._hopeless)
+            return drain.wait(wanted, until, self.stop, agreement.peer_has_aborted, *proofs)
+        return drain.wait(wanted, until, agreement.stop, agreement.verdicts, *proofs)
 
     def _agree(
         self, agreement: Agreement | None, objections: dict[str, Cause], undrained: dict[str, Cause]

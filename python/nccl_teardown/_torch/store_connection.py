@@ -69,6 +69,7 @@ class Connection:
         self._spare = spare
         self._address, self._clock, self._lock = address, Clock(), threading.Lock()
         self._patience, self._limit = timing.store_answer(ranks), timing.store_limit(ranks)
+        self._least_patience = self._patience
         self._socket: socket.socket | None = None
         self._unanswered: socket.socket | None = None  # The one before, until a new one works.
         self._waits: list[_Wait] = []
@@ -229,9 +230,11 @@ class Connection:
         if data := b"".join(request.data for request in requests) + after:
             self._socket.sendall(data, socket.MSG_NOSIGNAL)
         read = functools.partial(self._read, self._clock.after(limit))
+        promptly = self._clock.after(self._least_patience)
         answers = [request.parse(read) for request in requests]
         if answers:
             self._fresh = self._clock.after(timing.store_answer(0))
+            self._patience = self._patience if promptly.passed() else self._least_patience
         return answers
 
     def _read(self, deadline: Deadline, length: int) -> bytes:

@@ -17,7 +17,7 @@ from .libraries import path_of
 from .registries import Group, Store
 from .store_connection import Connection, Keys, Spare
 
-_CONNECTED = "nccl_teardown/connected"
+_CONNECTED = "connected"
 _COMMON_FILE_LIMIT = 1024  # What a server on another machine may have, whatever this rank has.
 _OTHER_FILES = 200
 _spares: dict[int, Spare] = {}  # By the id of a store.
@@ -105,8 +105,8 @@ class WorldStore:
     its file alive. Any thread may call.
 
     A TCPStore gets one connection of ours, and `can_wait` is true. Any other store is shared with
-    torch, and so is a TCPStore whose server has no room for us. A request to those can block for
-    ever.
+    torch, and so is a TCPStore for as long as its server has no room for us. A request to those
+    can block for ever.
     """
 
     def __init__(self, shared: Store, ranks: int) -> None:
@@ -117,7 +117,7 @@ class WorldStore:
         self._address = (base.host, base.port) if isinstance(base, dist.TCPStore) else None
         self.prefix = _prefix_of(shared) if self._address else None
         self._connection = Connection(self._address or ("", 0), ranks, _spare_of(base))
-        self.can_wait = self.prefix is not None
+        self.next_try, self._pause = Clock().after(0), timing.FIRST_RECONNECT
         self.path: str | None = base.path if isinstance(base, dist.FileStore) else None
         self._file = _file_id(self.path)
         # The same on all ranks, and known without a request.
@@ -136,6 +136,11 @@ class WorldStore:
         return cls(store, world.size()) if store is not None and is_used_by(backend) else None
 
     @property
+    def can_wait(self) -> bool:
+        """Known once `keys` has been called."""
+        return self._connection.has_worked
+
+    @property
     def is_remote(self) -> bool:
         return self._address is not None
 
@@ -147,26 +152,29 @@ class WorldStore:
         """What to hold to keep the server alive, if init_process_group started it here."""
         return base_of(self._shared) if _is_made_by_torch() and self.is_hosted_here() else None
 
-    def let_torch_connect_first(self, unless: Latch[None]) -> None:
+    def let_torch_connect_first(self, unless: Latch[None]) -> list[str]:
         """Where our connections could use up the server's descriptors, waits until every rank has
-        torch's own."""
+        called this, and so has torch's own. Returns the keys that it has written."""
         limit = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], _COMMON_FILE_LIMIT)
-        if not self.can_wait or 2 * self._ranks + _OTHER_FILES <= limit:
-            return
-        clock, count = Clock(), self._shared.add(_CONNECTED, 1)
-        deadline, pause = clock.after(timing.PEER_TIMEOUT), timing.store_answer(self._ranks)
+        if self.prefix is None or 2 * self._ranks + _OTHER_FILES <= limit:
+            return []
+        clock, key = Clock(), f"nccl_teardown/{_CONNECTED}"
+        count, pause = self._shared.add(key, 1), timing.store_answer(self._ranks)
+        deadline = clock.after(timing.PEER_TIMEOUT)
         while count % self._ranks and not (deadline.passed() or clock.after(pause).wait(unless)):
-            count = self._shared.add(_CONNECTED, 0)
+            count, pause = self._shared.add(key, 0), min(1.5 * pause, timing.REMINDER)
+        return [_CONNECTED]
 
     def keys(self, prefix: str | None = None) -> Store:
         """The world's keys, or with `can_wait` those under another prefix."""
         if self.path is not None and (self._file is None or _file_id(self.path) != self._file):
             raise FileNotFoundError(f"the store's file {self.path} has been deleted")
-        if self.can_wait and not self._connection.has_worked:
+        if self.prefix is not None and not self.can_wait and self.next_try.passed():
             try:
                 self._connection.open()
             except (ConnectionResetError, BrokenPipeError):  # What a server that is full does.
-                self.can_wait = False
+                self.next_try = Clock().after(self._pause)
+                self._pause = min(2 * self._pause, timing.KEEP_ALIVE)
         # A copy of a FileStore would count as one more worker, and delete the file early.
         return (
             Keys(self._connection, prefix or self.prefix or "") if self.can_wait else self._shared

@@ -64,7 +64,7 @@ class Link:
     keys_as_given_to_init = keys
 
     def let_torch_connect_first(self, unless):
-        pass
+        return []
 
     def close(self):
         pass
