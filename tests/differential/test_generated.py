@@ -33,6 +33,8 @@ FOUND = {
     "a-save-in-a-finally-after-sigterm": (None, 40, "runner"),
     "dropped-connections": (None, 42, "runner"),
     "a-suspension-in-the-last-step": (None, 143, "runner"),
+    "a-handlers-exit-inside-an-except": (None, 394, "runner"),
+    "a-handlers-exit-from-a-join": (None, 424, "runner"),
 }
 
 

@@ -259,6 +259,32 @@ def test_no_deadline_runs_while_the_process_is_stopped(ranks):
     job.succeed()
 
 
+def test_a_collective_that_has_failed_on_gloo_is_not_waited_for(ranks):
+    def main():
+        from datetime import timedelta
+
+        rank.init("gloo")
+        group = dist.new_group(timeout=timedelta(seconds=3))
+        if rank.index == 0:
+            with pytest.raises(RuntimeError, match="Timed out"):
+                dist.barrier(group)
+        rank.meet()
+        dist.destroy_process_group()
+
+    ranks(main, around="import pytest\nnt.install()\n{}").succeed(40)
+
+
+def test_but_one_that_is_slow_is(ranks):
+    def main():
+        rank.init("gloo")
+        time.sleep(5 * rank.index)
+        dist.all_reduce(total := torch.ones(1), async_op=True)
+        dist.destroy_process_group()
+        assert total == 2
+
+    ranks(main, around="nt.install(teardown_timeout=1)\n{}").succeed(40)
+
+
 def test_a_send_on_gloo_waits_for_a_late_receiver(ranks):
     def main():
         rank.init("gloo")

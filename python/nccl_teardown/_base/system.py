@@ -40,6 +40,7 @@ class System:
     is_multiprocessing_child = staticmethod(interpreter.is_multiprocessing_child)
     handled_by = staticmethod(threads.handled_by)
     uncaught = staticmethod(interpreter.uncaught)
+    has_forgotten_thread = staticmethod(threads.has_forgotten_thread)
     finalize_program = staticmethod(interpreter.finalize_program)
     place_of = staticmethod(threads.place_of)
     steps_of = staticmethod(threads.steps_of)

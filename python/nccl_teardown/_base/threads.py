@@ -108,6 +108,13 @@ def is_working(thread: threading.Thread) -> bool:
     return place.frame.f_code.co_name != "_worker" or not place.frame.f_locals["work_queue"].empty()
 
 
+def has_forgotten_thread() -> bool:
+    """Before 3.13, Python does not wait at exit for a thread whose `join` a signal handler has
+    interrupted with an exception. Whether such a thread is at work in the program's code."""
+    others = (t for t in of_program() if not (t.daemon or t is threading.main_thread()))
+    return any(runs_programs_code(t) and not place_of(t).is_parked for t in others)
+
+
 def any_is_working() -> bool:
     return any(map(is_working, of_program()))
 

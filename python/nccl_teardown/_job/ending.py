@@ -11,7 +11,7 @@ from .._base import interpreter, timing
 from .._base.arguments import Modes, Seconds
 from .._base.stop import Cause
 from .._diagnosis import errors
-from .._errors import describe, underlying
+from .._errors import describe
 from .._report import Diagnosis, DiagnosisKind, HookResult, Reason, Report, log
 from .._teardown.claiming import Ending, tear_down
 from .._teardown.request import Request
@@ -74,7 +74,7 @@ def _before_teardown(process: Process, world: World, request: Request) -> None:
     error = request.error if request.whole_world else None
     # An exception that may yet be caught must not hide a later one.
     if error is not None and not (request.is_provisional and errors.is_own_failure(error)):
-        world.evidence.note_error(underlying(error))
+        world.evidence.note_error(process.cause_in(error))
     if not request.whole_world or process.options is None:
         return
     if error is not None:

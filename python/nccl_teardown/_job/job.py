@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Callable, Iterator
 
 from .._base import arguments, timing
@@ -200,10 +201,13 @@ class Job:
             raise TeardownError(summary)
 
     def _show_error(self, error: BaseException) -> None:
-        # A handler's exit can cut into the `finally` of an exception that nobody has seen yet.
-        shown = underlying(error) if self.process.context.hurry.notice.is_set else error
-        if not isinstance(shown, SystemExit):
-            self.show(self.report.rank, shown)
+        notice, handled = self.process.context.hurry.notice.value, underlying(error)
+        if not isinstance(error, SystemExit):
+            self.show(self.report.rank, error)
+        elif notice and not isinstance(handled, SystemExit):
+            # A handler's exit can cut into the `finally` of an exception that nobody has seen yet.
+            why = f"{notice.number.name} came while handling this exception"
+            log_traceback(self.report.rank, handled, why, logging.WARNING)
 
     def _fail(self, error: BaseException) -> None:
         process = self.process

@@ -138,10 +138,18 @@ class Process:
         world.local.facts = facts
         world.local.is_saving = self.saves.is_running() or bool(self.saves.blocks())
 
+    def cause_in(self, error: BaseException) -> BaseException:
+        """A signal handler's exit says nothing of the exception that it happened to interrupt."""
+        return error if self.context.hurry.notice.is_set else underlying(error)
+
     def fail(self, error: BaseException, cause: Cause | None = None) -> World | None:
         """Tells the peers and the launcher that the job has failed here, unless it had before.
         `cause` says why, if `error` does not."""
-        world, error, notice = self.last_world(), underlying(error), self.context.hurry.notice.value
+        world, error, notice = (
+            self.last_world(),
+            self.cause_in(error),
+            self.context.hurry.notice.value,
+        )
         by_signal = notice.number.name if notice and isinstance(error, SystemExit) else ""
         if world is not None:
             self.share_facts(world)

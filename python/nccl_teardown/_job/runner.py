@@ -196,8 +196,14 @@ class Lifetime:
             self.finish(error)
 
     def _at_exit(self) -> None:
-        # After a failure the groups have been aborted, but are still registered.
-        self.finish() if self._job.is_open else self._job.finalize_program()
+        if self._job.is_open:
+            self.finish()
+            return
+        process = self._process
+        if self._code and self._job.owns_process and process.context.hurry.notice.is_set:
+            # A thread has had the time of our teardown to begin a write. The exit timer is armed.
+            process.clock.never().poll(lambda: not process.context.system.has_forgotten_thread())
+        self._job.finalize_program()  # The groups have been aborted, but are still registered.
 
     def finish(self, error: BaseException | None = None) -> None:
         """A forked child of multiprocessing must call this, since it skips atexit."""

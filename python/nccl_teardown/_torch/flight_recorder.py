@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from .. import _core
+from .._base import threads, timing
 from . import registries
 from .libraries import gpu_library
 from .registries import native
@@ -128,13 +129,29 @@ class Records:
         return pending
 
 
+def _gloo_workers_are_idle() -> bool:
+    """Whether each is seen to be waiting for a collective to run."""
+
+    def is_idle(thread: int) -> bool:
+        own = (symbol for library, symbol in _core.native_stack(thread) if "torch" in library)
+        return "runLoop" in next(own, "")
+
+    workers = threads.named("pt_gloo_runloop")
+    return bool(workers) and all(map(is_idle, workers))
+
+
 def _active_gloo() -> tuple[list[Entry], bool]:
     """The pending entries, and whether anything is being recorded."""
     try:
         dump = json.loads(_gloo_dump(True))
     except (AttributeError, TypeError, RuntimeError):  # Not in this version.
         dump = {}
-    return [e for e in dump.get("entries", []) if not e["retired"]], bool(dump.get("pg_status"))
+    pending = [entry for entry in dump.get("entries", []) if not entry["retired"]]
+    # torch 2.16 never retires a collective that has failed.
+    before = time.time_ns() - timing.STANDSTILL * 1e9
+    newer = [e for e in pending if e["is_p2p"] or e["time_created_ns"] > before]
+    are_over = len(newer) < len(pending) and _gloo_workers_are_idle()
+    return newer if are_over else pending, bool(dump.get("pg_status"))
 
 
 def pending_gloo_collectives() -> set[str]:

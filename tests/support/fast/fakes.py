@@ -161,7 +161,7 @@ class FakeSystem:
     native_threads_run_python = nothing
     other_threads_are_working = is_multiprocessing_child = has_stuck_communicators = nothing
     can_handle_signals = prepare_for_exit_timer = uncaught = parent_pid = nothing
-    launcher = finalize_program = nothing
+    launcher = finalize_program = has_forgotten_thread = nothing
     current_thread = staticmethod(greenlet.getcurrent)
     as_ordinary_thread = contextlib.nullcontext
 
