@@ -254,5 +254,5 @@ def test_a_watchdog_that_is_stuck_in_cuda_still_ends_the_process(ranks):
         os._exit(0)
 
     env = {"TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": "3"}
-    (process,) = ranks(main, size=1, runner=[], env=env).wait()
+    (process,) = ranks(main, size=1, runner=["--preempt-timeout=1"], env=env).wait()
     assert process.notes["idle"] and (process.code != 0) == process.notes["classic"], process
