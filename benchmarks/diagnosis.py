@@ -7,8 +7,8 @@ import json
 import time
 
 from nccl_teardown._base import ranks
-from nccl_teardown._diagnosis.analysis import Absence, analyse
-from nccl_teardown._diagnosis.evidence import Evidence, GroupState, Operation, read_lines
+from nccl_teardown._diagnosis.analysis import analyse
+from nccl_teardown._diagnosis.evidence import Absence, Evidence, GroupState, Operation, read_lines
 
 _TENSOR, _GROUPS, _RECENT_GROUPS = 8, 24, 4
 

@@ -5,8 +5,10 @@
 #include <cstdint>
 
 #include "communicator.h"
+#include "deputy.h"
 #include "environment.h"
 #include "exit_timer.h"
+#include "flight_records.h"
 #include "own_sockets.h"
 #include "proxy_waker.h"
 #include "python_thread.h"
@@ -150,6 +152,11 @@ void bindTorch(py::module_& module) {
   module.def("flight_records", [](const std::string& library, bool entries, bool onlyActive) {
     return withoutGil([&] { return flightRecords(library, entries, onlyActive); });
   });
+  module.def("stillness", [](const std::string& cpu, const std::string& gpu) {
+    auto [nccl, gloo, pending] = stillness(Recorders{cpu, gpu});
+    return py::make_tuple(nccl, gloo, pending);
+  });
+  module.def("stop_reading_counts", [] { withoutGil([] { return stopReadingCounts(), true; }); });
   module.def("watch_backend", [](uintptr_t id, const TorchBackend& backend,
                                  const std::string& thread, double patience, double silence) {
     withoutGil([&] { return watchBackend(id, backend, thread, patience, silence), true; });
@@ -174,6 +181,12 @@ PYBIND11_MODULE(_core, module) {
   module.def("native_stack",
              [](int thread) { return withoutGil([&] { return nativeStack(thread); }); });
   module.def("main_thread_steps", &mainThreadSteps);
+  module.def("brief_deputy", [](std::vector<std::string> command, std::string text, int status,
+                                int store, bool hasFailed, double longestStall, double seconds) {
+    briefDeputy({command, text, status, store, hasFailed, longestStall}, seconds);
+  });
+  module.def("note_saves", &noteSaves);
+  module.def("withdraw_brief", &withdrawBrief);
   module.def("replace_variables", &replaceVariables);
   module.def("is_sticky_error", &isStickyError);
   module.def("listening_ports", [] { return withoutGil(listeningPorts); });

@@ -205,6 +205,13 @@ double signalAge(int number) {
   return at == kNever ? -1 : secondsBetween(at, Clock::now());
 }
 
+int fatalSignal() {
+  for (int number = 1; number < NSIG; ++number) {
+    if (signals[number].killsChildren && signalAge(number) >= 0) return number;
+  }
+  return 0;
+}
+
 void acknowledgeSignal(int number) { signals[number].acknowledged = true; }
 
 void forgetSignal(int number) {

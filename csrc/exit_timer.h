@@ -33,6 +33,8 @@ void watchSignal(int number);
 void limitSignal(int number, double seconds, bool killsChildren);
 // Seconds since the signal, or a negative number if none came.
 double signalAge(int number);
+// A watched signal that has come and that the program does not handle, or 0.
+int fatalSignal();
 void acknowledgeSignal(int number);
 void forgetSignal(int number);
 

@@ -23,4 +23,14 @@ class Symbol {
   void* address_;
 };
 
+// Null if the library is not loaded, or lacks the symbol. Only for one that is never unloaded.
+template <typename Pointer>
+Pointer findLoaded(const std::string& library, const std::string& name) {
+  void* handle = dlopen(library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  if (!handle) return nullptr;
+  void* address = dlsym(handle, name.c_str());
+  dlclose(handle);
+  return reinterpret_cast<Pointer>(address);
+}
+
 }  // namespace teardown

@@ -22,14 +22,18 @@ constexpr double kPatience = 0.25;
 
 // One sample at a time. These hold a process id, so the child of a fork starts afresh.
 std::atomic<pid_t> sampler{0};
-std::atomic<int> asked{0}, depth{-1};
+std::atomic<int> asked{0}, depth{-1}, tracebackFile{-1};
 void* frames[kDepth];
+const auto dumpTraceback =
+    reinterpret_cast<void (*)(int, PyThreadState*)>(dlsym(RTLD_DEFAULT, "_Py_DumpTraceback"));
 
 std::atomic<void (*)(int, siginfo_t*, void*)> otherUse{nullptr};
 
 void onUrgentSignal(int number, siginfo_t* info, void* context) {
   int saved = errno, self = static_cast<int>(syscall(SYS_gettid));
   if (asked.compare_exchange_strong(self, 0)) {
+    PyThreadState* python = tracebackFile >= 0 ? PyGILState_GetThisThreadState() : nullptr;
+    if (python && dumpTraceback) dumpTraceback(tracebackFile, python);
     depth = backtrace(frames, kDepth);
   } else if (auto handler = otherUse.load()) {
     handler(number, info, context);
@@ -74,7 +78,7 @@ bool claimUrgentSignal(void (*others)(int, siginfo_t*, void*)) {
   return sigaction(SIGURG, &action, nullptr) == 0;
 }
 
-std::vector<std::pair<std::string, std::string>> nativeStack(int thread) {
+std::vector<std::pair<std::string, std::string>> nativeStack(int thread, int traceback) {
   std::vector<std::pair<std::string, std::string>> stack;
   Deadline limit = deadlineAfter(kPatience);
   auto waitFor = [&](auto condition) {
@@ -86,6 +90,7 @@ std::vector<std::pair<std::string, std::string>> nativeStack(int thread) {
   if (!waitFor([] { return sampler.exchange(getpid()) != getpid(); })) return stack;
   if (canTakeSignal(thread) && claimUrgentSignal(nullptr)) {
     depth = -1;
+    tracebackFile = traceback;
     asked = thread;
     if (syscall(SYS_tgkill, getpid(), thread, SIGURG) == 0 && waitFor([] { return depth >= 0; })) {
       for (int index = 0; index < depth; ++index) stack.push_back(describe(frames[index]));

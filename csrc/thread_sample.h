@@ -13,8 +13,10 @@ namespace teardown {
 //
 // The thread takes its own stack in a handler of SIGURG. A signal can cut a sleep or a write short,
 // so the thread is asked only while it runs or waits on a futex. Otherwise, or if the program has a
-// use for SIGURG, the answer is empty.
-std::vector<std::pair<std::string, std::string>> nativeStack(int thread);
+// use for SIGURG, the answer is empty. It also writes its Python stack to the file `traceback`, as
+// faulthandler would, where Python exports that function. Ask for that only while it runs no
+// Python.
+std::vector<std::pair<std::string, std::string>> nativeStack(int thread, int traceback = -1);
 
 // Whether SIGURG is ours or nobody's.
 bool urgentSignalIsFree();

@@ -1,9 +1,9 @@
 #include "torch_backend.h"
 
-#include <dlfcn.h>
-
 #include <cstring>
 #include <exception>
+
+#include "symbol.h"
 
 namespace teardown {
 namespace {
@@ -12,29 +12,20 @@ namespace {
 constexpr int kTableHeader = 2;
 constexpr const char* kHeartbeat = "18getWatchdogHeartbtEv";
 
-template <typename Pointer>
-Pointer find(const std::string& library, const std::string& name) {
-  void* handle = dlopen(library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
-  if (!handle) return nullptr;
-  void* address = dlsym(handle, name.c_str());
-  dlclose(handle);  // Python never unloads torch.
-  return reinterpret_cast<Pointer>(address);
-}
-
 }  // namespace
 
 std::optional<TorchBackend> TorchBackend::of(const std::string& library, void* object) {
   for (std::string name : {"4c10d16ProcessGroupNCCL", "4c10d5nccl216ProcessGroupNCCL"}) {
-    auto table = find<void**>(library, "_ZTVN" + name + "E");
+    auto table = findLoaded<void**>(library, "_ZTVN" + name + "E");
     if (!table || *static_cast<void***>(object) != table + kTableHeader) continue;
     TorchBackend backend;
     backend.object_ = object;
-    backend.getError_ = find<int (*)(void*)>(library, "_ZN" + name + "8getErrorEv");
-    backend.getCommPtr_ = find<long (*)(void*)>(library, "_ZN" + name + "10getCommPtrEv");
+    backend.getError_ = findLoaded<int (*)(void*)>(library, "_ZN" + name + "8getErrorEv");
+    backend.getCommPtr_ = findLoaded<long (*)(void*)>(library, "_ZN" + name + "10getCommPtrEv");
     if (!backend.getCommPtr_) {  // The newer backend's is const.
-      backend.getCommPtr_ = find<long (*)(void*)>(library, "_ZNK" + name + "10getCommPtrEv");
+      backend.getCommPtr_ = findLoaded<long (*)(void*)>(library, "_ZNK" + name + "10getCommPtrEv");
     }
-    backend.getHeartbeat_ = find<uint64_t (*)(void*)>(library, "_ZNK" + name + kHeartbeat);
+    backend.getHeartbeat_ = findLoaded<uint64_t (*)(void*)>(library, "_ZNK" + name + kHeartbeat);
     if (backend.getError_) return backend;
   }
   return std::nullopt;
@@ -45,7 +36,8 @@ std::optional<uint64_t> TorchBackend::heartbeat() const {
 }
 
 bool heartbeatsCanBeRead(const std::string& library) {
-  return find<void*>(library, std::string("_ZNK4c10d16ProcessGroupNCCL") + kHeartbeat) != nullptr;
+  return findLoaded<void*>(library, std::string("_ZNK4c10d16ProcessGroupNCCL") + kHeartbeat) !=
+         nullptr;
 }
 
 bool TorchBackend::wasAborted() const {
@@ -67,22 +59,13 @@ void* TorchBackend::communicator() const {
 
 std::optional<std::string> prefixedKey(const std::string& library, void* store,
                                        const std::string& key) {
-  auto table = find<void**>(library, "_ZTVN4c10d11PrefixStoreE");
-  auto join = find<std::string (*)(void*, const std::string&)>(
+  auto table = findLoaded<void**>(library, "_ZTVN4c10d11PrefixStoreE");
+  auto join = findLoaded<std::string (*)(void*, const std::string&)>(
       library,
       "_ZN4c10d11PrefixStore7joinKeyERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE");
   if (!table || !join || !_GLIBCXX_USE_CXX11_ABI) return std::nullopt;
   if (*static_cast<void***>(store) != table + kTableHeader) return std::nullopt;
   return join(store, key);
-}
-
-std::optional<std::string> flightRecords(const std::string& library, bool entries,
-                                         bool onlyActive) {
-  // The name says that the string is the C++11 kind, which is the one that this module uses.
-  auto dump =
-      find<std::string (*)(bool, bool)>(library, "_ZN4c10d20dump_nccl_trace_jsonB5cxx11Ebb");
-  if (!dump || !_GLIBCXX_USE_CXX11_ABI) return std::nullopt;
-  return dump(entries, onlyActive);
 }
 
 }  // namespace teardown

@@ -14,8 +14,8 @@ class TorchBackend {
   // Empty unless `object` is exactly one of the two backend classes of the loaded `library`.
   static std::optional<TorchBackend> of(const std::string& library, void* object);
 
-  // Whether torch's watchdog has recorded a timeout or an error.
-  bool hasError() const { return getError_(object_) != 0; }
+  // What torch's watchdog has recorded: 0 for nothing, 1 for a timeout, and more for an error.
+  int error() const { return getError_(object_); }
   // Whether the classic backend's communicator on this thread's device has been aborted. Blocks
   // while an abort of it is under way.
   bool wasAborted() const;
@@ -37,8 +37,5 @@ bool heartbeatsCanBeRead(const std::string& library);
 // `key` as the c10d::PrefixStore at `store` hands it on. Empty where that cannot be asked.
 std::optional<std::string> prefixedKey(const std::string& library, void* store,
                                        const std::string& key);
-
-// The classic backend's flight recorder, as JSON. It queries CUDA events, so it can block for ever.
-std::optional<std::string> flightRecords(const std::string& library, bool entries, bool onlyActive);
 
 }  // namespace teardown

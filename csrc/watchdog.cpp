@@ -32,9 +32,9 @@ struct Watched {
 
   bool isSilent() const { return silentTicks * kTick.count() > std::max(silence, kTick.count()); }
 
-  bool isBroken() const {
-    return backend.hasError() || isSilent() ||
-           (!thread.empty() && access(thread.c_str(), F_OK) != 0);
+  int error() const {
+    if (int recorded = backend.error()) return recorded;
+    return isSilent() ? 1 : 2 * (!thread.empty() && access(thread.c_str(), F_OK) != 0);
   }
 };
 
@@ -43,7 +43,7 @@ struct State {
   std::map<uintptr_t, Watched> watched;
   bool running = false;
   double patience = 0;
-  std::atomic<bool> broken{false};
+  std::atomic<int> broken{0};
   // Counted, not timed, so that a process that was stopped meanwhile draws no wrong conclusion.
   std::atomic<int> unfedTicks{0};
 };
@@ -56,8 +56,9 @@ void watch(State* own) {
   for (;; std::this_thread::sleep_for(kTick)) {
     std::lock_guard lock(own->mutex);
     for (auto& [id, watched] : own->watched) watched.tick();
-    own->broken = std::any_of(own->watched.begin(), own->watched.end(),
-                              [](const auto& entry) { return entry.second.isBroken(); });
+    int error = 0;
+    for (auto& [id, watched] : own->watched) error = error ? error : watched.error();
+    own->broken = error;
     if (!own->broken) own->unfedTicks = 0;
     if (own->watched.empty()) {
       own->running = false;
@@ -94,6 +95,8 @@ bool watchdogIsSilent(uintptr_t id) {
   auto found = state->watched.find(id);
   return found != state->watched.end() && found->second.isSilent();
 }
+
+int backendError() { return state->broken; }
 
 bool feedWatchdog() {
   state->unfedTicks = 0;

@@ -17,6 +17,8 @@ void watchBackend(uintptr_t id, const TorchBackend& backend, const std::string& 
 // Once this has returned, the backend is not touched again.
 void unwatchBackend(uintptr_t id);
 bool watchdogIsSilent(uintptr_t id);
+// Of some backend at the last look, as in TorchBackend::error().
+int backendError();
 // Says that Python is running. Returns whether any backend had an error at the last look.
 bool feedWatchdog();
 

@@ -272,8 +272,15 @@ class AbortedError(TeardownError):
         names = ", ".join(f"{result.name!r}{_about(result)}" for result in self.report.results[:6])
         leaks = [text for outcome, text in _troubles(self.report) if outcome is not Outcome.ABORTED]
         doom = ["torch's own watchdog will end this process"] * self.report.doomed
+        found = [str(d) for d in [self.report.diagnosis] if d is not None and d.culprits]
         return "; ".join(
-            [f"aborted {names or 'the targets'}: {self.args[0]}", *leaks, *self.report.notes, *doom]
+            [
+                f"aborted {names or 'the targets'}: {self.args[0]}",
+                *found,
+                *leaks,
+                *self.report.notes,
+                *doom,
+            ]
         )
 
 

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import nccl_teardown as nt
-from nccl_teardown._cli import report_folder
+from nccl_teardown._cli import report_diagnosis, report_folder
 from nccl_teardown._cli.simulate import RANKS_PER_HOST
 from support import rank
 
@@ -216,7 +216,7 @@ def test_explain_names_the_culprit(ranks, seed):
     job.wait(120, ranks=[r for r in range(size) if (incident, r) != ("frozen", culprit)])
     if incident == "store-lost":
         (job.folder / "reports" / f"rank-{size}.json").unlink()
-    found = report_folder.diagnose(report_folder.read(job.folder / "reports"))
+    found = report_diagnosis.diagnose(report_folder.read(job.folder / "reports"))
     print(plan, found, job, sep="\n")
 
     right = [] if incident in BLAMELESS else list(range(size)) if incident == "ring" else [culprit]

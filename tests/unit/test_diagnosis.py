@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import nccl_teardown as nt
 from nccl_teardown._base import ranks
 from nccl_teardown._diagnosis import errors
-from nccl_teardown._diagnosis.analysis import Absence, analyse
-from nccl_teardown._diagnosis.evidence import MAX_BYTES, Evidence, GroupState, Operation
+from nccl_teardown._diagnosis.analysis import analyse
+from nccl_teardown._diagnosis.evidence import MAX_BYTES, Absence, Evidence, GroupState, Operation
 
 
 def group(name, members, started, *pending, age=60.0):

@@ -39,6 +39,16 @@ def seconds(name: str, value: object) -> float:
     return float(min(number, timing.FOREVER))
 
 
+def limit(name: str, value: object) -> float | None:
+    """A duration that None or 0 switches off."""
+    return None if value is None else seconds(name, value) or None
+
+
+def typed_limit(name: str, text: str) -> float | None:
+    is_off = spelling.plain(text) in ("off", "none", "never", "no", "false")
+    return None if is_off else typed_seconds(name, text) or None
+
+
 def typed_seconds(name: str, text: str) -> float:
     """The same for a command line or a variable, where a bare number is text too."""
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import socket
@@ -49,6 +50,14 @@ def is_stopped(pid: int) -> bool:
         return _stat(pid)[0] in "Tt"
     except OSError:
         return False
+
+
+def ancestors(pid: int) -> list[int]:
+    found: list[int] = []
+    with contextlib.suppress(OSError):
+        while (pid := int(_stat(pid)[1])) > 0:
+            found.append(pid)
+    return found
 
 
 def origin() -> str:

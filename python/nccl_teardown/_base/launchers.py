@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import hashlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -59,6 +60,13 @@ def rank_and_size() -> tuple[int | None, int | None]:
         if number(rank) is not None and (rank == "RANK" or size in os.environ):
             return number(rank), number(size)
     return None, None
+
+
+def job_name(place: object = None) -> str:
+    """The same on all ranks whose store is at `place`, or where the launcher has said."""
+    address, port = os.environ.get("MASTER_ADDR"), number("MASTER_PORT")
+    place = place or ((address, port) if address and port else os.getppid())
+    return hashlib.blake2b(repr(place).encode(), digest_size=8).hexdigest()
 
 
 def agent_hosts_rendezvous() -> bool:

@@ -14,10 +14,14 @@ from pathlib import Path
 _ROOT = "nccl-teardown/"
 
 
+def address_of(name: str) -> str:
+    return f"\0{_ROOT}{name}"
+
+
 def show(name: str) -> int | None:
     """Returns what `hide` takes, or None if the system refuses."""
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as mark:
-        mark.bind(f"\0{_ROOT}{name}")
+        mark.bind(address_of(name))
         return mark.detach()  # So that it outlasts the interpreter's finalization.
     return None
 

@@ -8,10 +8,18 @@ import logging
 import os
 import sys
 import threading
+from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn
 
 from .. import _core
-from . import identity, interpreter, launchers, marks, threads, timing
+from . import identity, interpreter, launchers, local_sockets, marks, threads, timing
+
+_DEPUTY = (
+    "import sys; sys.path.insert(0, sys.argv[1]); "
+    "from nccl_teardown._deputy.main import main; main()"
+)
+_PACKAGES = str(Path(__file__).parents[2])
 
 
 class System:
@@ -24,6 +32,7 @@ class System:
     is_frozen = staticmethod(identity.is_frozen)
     origin = staticmethod(identity.origin)
     launcher = staticmethod(launchers.innermost)
+    rank_and_size = staticmethod(launchers.rank_and_size)
     agent_hosts_rendezvous = staticmethod(launchers.agent_hosts_rendezvous)
     exit_1_on_sigterm = staticmethod(_core.exit_1_on_sigterm)
     pid = staticmethod(os.getpid)
@@ -32,6 +41,9 @@ class System:
     show_mark = staticmethod(marks.show)
     hide_mark = staticmethod(marks.hide)
     marks_shown = staticmethod(marks.shown)
+
+    listen = staticmethod(local_sockets.listen)
+    withdraw_brief = staticmethod(_core.withdraw_brief)
 
     at_exit = staticmethod(interpreter.at_exit)
     when_main_thread_ends = staticmethod(interpreter.when_main_thread_ends)
@@ -53,6 +65,21 @@ class System:
 
     def has_stuck_communicators(self) -> bool:
         return _core.Communicator.unfinished() > 0
+
+    def brief_deputy(
+        self,
+        text: Callable[[], str],
+        status_socket: int,
+        store_socket: int,
+        *,
+        has_failed: bool,
+        longest_stall: float,
+        seconds: float,
+    ) -> None:
+        """As in csrc/deputy.h."""
+        command = list(map(os.fsencode, (sys.executable or "", "-I", "-c", _DEPUTY, _PACKAGES)))
+        sockets = status_socket, store_socket
+        _core.brief_deputy(command, text(), *sockets, has_failed, longest_stall, seconds)
 
     def replace_exit_0(self, code: int) -> None:
         """From now on, a process that would exit with 0 exits with `code`."""

@@ -61,14 +61,16 @@ def native_id(thread: threading.Thread) -> int:
     return os.getpid() if thread is threading.main_thread() else thread.native_id or 0
 
 
-def steps_of(thread: threading.Thread) -> object:
+def steps_of(thread: threading.Thread, *, exactly: bool = True) -> object:
     """Differs from the last answer if the thread has gone on meanwhile, even round a loop. Python
-    tells that of its main thread. For any other, the kernel counts how often it has slept."""
+    tells that of its main thread. For any other, the kernel counts how often it has slept, which
+    a look at its stack changes too. Without `exactly`, only its place counts."""
     if thread is threading.main_thread():
         return _core.main_thread_steps()
     place, sleeps = place_of(thread), None
     with contextlib.suppress(OSError):
-        sleeps = _SWITCHES.findall((_TASKS / str(thread.native_id) / "status").read_bytes())
+        status = (_TASKS / str(thread.native_id) / "status").read_bytes() if exactly else b""
+        sleeps = _SWITCHES.findall(status)
     return place.frame and place.frame.f_code, place.instruction, sleeps
 
 

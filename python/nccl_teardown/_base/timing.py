@@ -15,6 +15,7 @@ PEER_TIMEOUT = 600.0  # torch's default for an NCCL collective, so the wait of a
 SAVE_TIMEOUT = 600.0  # A save may have collectives in it, so it gets as long as one of those.
 PREEMPT_TIMEOUT = 25.0  # Less than LAUNCHER_KILL_DELAY, so that our end comes before SIGKILL.
 EXIT_TIMEOUT = 30.0  # After a failure, for the program's threads and atexit handlers.
+HANG_WARNING = 60.0  # Longer than a healthy step or most saves, and well before any timeout.
 
 # Set by others.
 
@@ -117,6 +118,11 @@ EVIDENCE_PATIENCE = 2.5  # The reader goes on without the others once none has c
 INQUIRY_PATIENCE = 4.5  # The others then give it time to analyse.
 LONG_WAIT = 10.0  # Before SIGTERM, a rank that has been awaited for less may only have been slow.
 RAS_LIMIT = 1.0  # For NCCL's status service to answer. It is asked this long before the abort.
+ERROR_SPREAD = 0.1  # Ranks that run the same code raise the same error within this of each other.
+STATUS_LIMIT = 2.5  # For the ranks to answer `status`, which has promised 3 s.
+STATUS_REUSE = 2.0  # A rank gives the same answer for this long, however often it is asked.
+LOOKOUT = 0.5  # A block that is this close to its deadline looks for the rank that is missing.
+CLOCK_SKEW = 600.0  # The clocks of a job's nodes, and its ranks' starts, differ by less.
 
 # The end of a job.
 
@@ -164,6 +170,11 @@ def crowd(ranks: int) -> float:
     """The least pause between two requests that every rank may be repeating. The store has one
     thread, which this leaves mostly free for the requests that somebody is waiting for."""
     return ranks * STORE_TURN
+
+
+def status_limit(ranks: int) -> float:
+    """Each rank makes a few requests."""
+    return STATUS_LIMIT + 5 * crowd(ranks)
 
 
 def store_answer(ranks: int) -> float:

@@ -122,7 +122,8 @@ def _torch(group: _Group, store: WorldStore) -> Torch:
         ),
         forget=lambda *_, **__: [live.pop()],
         group_states=lambda *_, **__: ([], True),
-        call_in=lambda *_: ("", "", -1),
+        call_in=lambda *_: {},
+        stillness=lambda: (0.0, 0.0, 0.0),
     )
     vars(torch.watchdogs).update(is_lethal=_nothing)
     return torch
@@ -130,7 +131,8 @@ def _torch(group: _Group, store: WorldStore) -> Torch:
 
 def _system(rank: int) -> System:
     system = System()
-    idle = "at_exit can_handle_signals show_mark hide_mark handled_by is_frozen"
+    idle = "at_exit can_handle_signals show_mark hide_mark handled_by is_frozen "
+    idle += "listen brief_deputy when_main_thread_ends"
     vars(system).update(
         dict.fromkeys(idle.split(), _nothing),
         this_process=lambda: f"{rank} ",

@@ -9,6 +9,7 @@ import sys
 
 _COMMANDS = {
     "run": "run a training script under the guard",
+    "status": "ask a running job whom it is waiting for",
     "explain": "say why a job ended as it did, from its reports",
     "doctor": "show what this machine's NCCL and torch allow",
     "bench": "measure teardown, here or on the ranks of a torchrun or srun job",

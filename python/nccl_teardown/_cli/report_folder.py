@@ -1,36 +1,41 @@
-"""Reads a folder of reports, and finds what they say together."""
+"""Reads the reports of a folder's latest run."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import re
-from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from .._base import identity, timing
 from .._base.ranks import MAX_RANKS, named
-from .._diagnosis.analysis import Absence, analyse, of_error
-from .._diagnosis.errors import reads_as_cause
 from .._diagnosis.evidence import Evidence
 from .._errors import one_line
+from .._job.reports import ATTEMPTS
 from .._report import Diagnosis, Report
-from .._report import DiagnosisKind as Kind
 
 _NAME = re.compile(r"rank-(\d{1,7})\.json", re.ASCII)
 _LARGEST_FILE = 16 << 20
+_DEEPEST_FOLDER = 2
+_KEPT = "job world_size started time host pid process ended error exit_code shared"
 
 
 @dataclass
 class Stored:
-    """One rank's file. Those from before diagnoses have only `report` and `error`."""
+    """What a diagnosis needs of one rank's file. The oldest files have little but `error`."""
 
     rank: int
-    report: Report
     data: dict[str, Any]
     evidence: Evidence | None
+    diagnosis: Diagnosis | None
+    warning: Diagnosis | None  # Of a hang that had not ended when the file was written.
+    worlds: frozenset[str]  # Names that all ranks of a run share.
+    has_torn_down: bool
+    trouble: str | None  # None if its teardown was clean.
 
     def text(self, key: str) -> str:
         return value if isinstance(value := self.data.get(key), str) else ""
@@ -48,9 +53,14 @@ class Stored:
         return self.data.get("ended") is not False
 
     @property
+    def is_running(self) -> bool | None:
+        """None if only its own machine can tell."""
+        return identity.is_running(self.text("process").encode(errors="replace"))
+
+    @property
     def is_well(self) -> bool:
         failed = self.text("error") or self.number("exit_code")
-        return self.has_ended and self.report.clean and not failed
+        return self.has_ended and self.trouble is None and not failed
 
     @property
     def origin(self) -> str:
@@ -74,101 +84,70 @@ def _read_one(path: Path, rank: int) -> Stored:
     if report.rank != rank:
         raise ValueError(f"it is the report of rank {report.rank}")
     evidence = Evidence.from_dict(data["evidence"]) if "evidence" in data else None
-    return Stored(rank, report, data, evidence if evidence and evidence.rank == rank else None)
+    warning, worlds = data.get("hang_warning"), data.get("worlds")
+    is_hung = isinstance(warning, dict) and warning.get("goes_on") is True
+    return Stored(
+        rank,
+        {key: data[key] for key in _KEPT.split() if key in data},
+        evidence if evidence and evidence.rank == rank else None,
+        report.diagnosis,
+        Diagnosis.from_dict(warning) if is_hung else None,
+        frozenset(map(str, worlds if isinstance(worlds, list) else ())),
+        bool(report.results),
+        None if report.clean else one_line(str(report).partition("\n")[2].strip()),
+    )
+
+
+def _files(folder: Path, depth: int = 0) -> Iterator[Path]:
+    """A folder with no reports may have one for each node."""
+    paths = sorted(folder.iterdir())
+    has_reports = any(_NAME.fullmatch(path.name) for path in paths)
+    yield from paths if has_reports or not depth else ()
+    for path in [] if has_reports or depth == _DEEPEST_FOLDER else paths:
+        if path.is_dir() and path.name != ATTEMPTS:
+            with contextlib.suppress(OSError):
+                yield from _files(path, depth + 1)
 
 
 def read(folder: Path) -> Folder:
     """Raises OSError if the folder cannot be listed."""
     found = Folder()
-    for path in sorted(folder.iterdir()):
+    for path in _files(folder):
+        name = one_line(str(path.relative_to(folder)))
         if match := _NAME.fullmatch(path.name):
             try:
                 found.reports.append(_read_one(path, int(match[1])))
             except (OSError, ValueError, RecursionError) as error:
-                found.problems.append(f"{path.name} is damaged or foreign: {one_line(str(error))}")
+                found.problems.append(f"{name} is damaged or foreign: {one_line(str(error))}")
         elif path.suffix == ".json":
-            found.problems.append(f"{one_line(path.name)} is left out: it is not a rank-N.json")
+            found.problems.append(f"{name} is left out: it is not a rank-N.json")
     if found.reports:
         _leave_other_runs_out(found)
     return found
 
 
+def _is_of_run(one: Stored, newest: Stored) -> bool:
+    if any(one.data.get(key) != newest.data.get(key) for key in ("job", "world_size")):
+        return False
+    if one.worlds and newest.worlds:
+        return not one.worlds.isdisjoint(newest.worlds)
+    # A rank that tore a world down before another had started was never in a world with it.
+    is_exact = one.has_ended and one.has_torn_down and one.text("host") == newest.text("host")
+    return one.moment("time") + (0 if is_exact else timing.CLOCK_SKEW) >= newest.moment("started")
+
+
 def _leave_other_runs_out(found: Folder) -> None:
-    newest = max(found.reports, key=lambda one: one.moment("started"))
-
-    def is_of_this_run(one: Stored) -> bool:
-        # A rank that tore a world down before another had started was never in a world with it.
-        is_over = one.has_ended and bool(one.report.results)
-        is_earlier = is_over and one.moment("time") < newest.moment("started")
-        return not is_earlier and all(
-            one.data.get(k) == newest.data.get(k) for k in ("job", "world_size")
-        )
-
-    if others := [one for one in found.reports if not is_of_this_run(one)]:
-        names = ", ".join(f"rank-{one.rank}.json" for one in others[:8]) + " and more" * (
-            len(others) > 8
-        )
-        found.problems.append(f"left out, as from another job or an earlier run: {names}")
-    found.reports = sorted(filter(is_of_this_run, found.reports), key=lambda one: one.rank)
+    in_order = sorted(found.reports, key=lambda one: one.moment("started"))
+    candidates = [one for one in in_order if _is_of_run(one, in_order[-1])]
+    newest = next((one for one in reversed(candidates) if one.worlds), in_order[-1])
+    by_rank = {one.rank: one for one in candidates if not one.worlds or _is_of_run(one, newest)}
+    if others := [one for one in found.reports if by_rank.get(one.rank) is not one]:
+        names = ", ".join(f"rank-{one.rank}.json" for one in others[:8])
+        more = " and more" * (len(others) > 8)
+        found.problems.append(f"left out, as from another job or an earlier run: {names}{more}")
+    found.reports = [by_rank[rank] for rank in sorted(by_rank)]
     size = min(newest.number("world_size") or found.reports[-1].rank + 1, MAX_RANKS)
-    found.missing = sorted(set(range(size)) - {one.rank for one in found.reports})
+    found.missing = sorted(set(range(size)).difference(by_rank))
     if found.missing:
         names = ", ".join(f"rank-{rank}.json" for rank in found.missing[:8])
         found.problems.append(f"no report for {named(found.missing)}: there is no usable {names}")
-
-
-def diagnose(found: Folder) -> Diagnosis:
-    reports = found.reports
-    if all(one.is_well for one in reports) and not found.missing:
-        return Diagnosis(Kind.HEALTHY, [], f"{named(one.rank for one in reports)} ended well.")
-    # What the ranks agreed on was taken at one moment, which the files' evidence need not be.
-    shared = [one.report.diagnosis for one in reports if one.data.get("shared") is True]
-    votes = Counter((d.kind, tuple(d.culprits), d.summary) for d in shared if d is not None)
-    agreed = [Diagnosis(kind, list(who), text) for (kind, who, text), _ in votes.most_common()]
-    if blaming := [diagnosis for diagnosis in agreed if diagnosis.culprits]:
-        return blaming[0]
-    again = _from_files(found)
-    return (
-        agreed[0] if agreed and agreed[0].kind is not Kind.UNKNOWN and not again.culprits else again
-    )
-
-
-def _from_files(found: Folder) -> Diagnosis:
-    reports = found.reports
-    unfinished = [one.rank for one in reports if not one.has_ended and one.evidence is None]
-    # With no evidence, as before the world began or in an older file, there is only the error.
-    raised = [one for one in reports if one.evidence is None and reads_as_cause(one.text("error"))]
-    told = Counter(
-        int(match[1])
-        for one in reports
-        if (match := re.match(r"PeerFailedError: rank (\d{1,7}) failed", one.text("error")))
-    )
-    if raised:
-        first = min(raised, key=lambda one: (-told[one.rank], one.moment("time")))
-        return of_error(first.rank, first.origin, first.text("error"))
-    evidence = [one.evidence for one in reports if one.evidence is not None and not one.is_well]
-    evidence = [one for one in evidence if one.size == evidence[0].size]
-    if evidence:
-        origins = {one.rank: one.origin for one in reports}
-        # Once the others have gone, a rank that has said nothing since its start has been lost.
-        is_over = all(one.has_ended for one in reports if one.evidence is not None)
-        lost = unfinished if is_over and len(unfinished) == 1 else []
-        if lost != [0] and any(one.lost_store for one in evidence):  # It could not be asked.
-            lost = []
-        absence = Absence(
-            origins=origins, were_asked=bool(lost) and not found.missing, unended=lost
-        )
-        return analyse(evidence, absence).diagnosis
-    troubled = [one for one in reports if one.has_ended and not one.is_well]
-    sentences = ["the cause is unknown."]
-    if unfinished:
-        sentences.append(
-            f"No word from {named(unfinished)} after the start: killed, or still running."
-        )
-    if troubled:
-        what = troubled[0].text("error") or str(troubled[0].report).partition("\n")[2].strip()
-        sentences.append(f"Rank {troubled[0].rank} had: {one_line(what)}.")
-    if found.missing:
-        sentences.append(f"There is no report for {named(found.missing)}.")
-    own = next((one.report.diagnosis for one in troubled if one.report.diagnosis), None)
-    return own or Diagnosis(Kind.UNKNOWN, [], " ".join(sentences))

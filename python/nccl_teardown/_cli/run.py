@@ -24,7 +24,7 @@ from .._job.options import Options
 
 PREFIX = "NCCL_TEARDOWN_"
 _SWITCHES = ("wake_proxies", "keep_watchdog")
-_seconds, _boolean = checks.typed_seconds, spelling.switch
+_seconds, _limit, _boolean = checks.typed_seconds, checks.typed_limit, spelling.switch
 
 
 def _code(name: str, text: str) -> int:
@@ -48,6 +48,8 @@ OPTIONS: dict[str, tuple[Callable[[str, str], Any], Any, str]] = {
     "peer_timeout": (_seconds, Options.peer_timeout, "seconds for late ranks and slow work"),
     "on_peer_failure": (_action, "exit", "'exit' once blocked, or 'report' when the script ends"),
     "preempt_timeout": (_seconds, Options.preempt_timeout, "seconds for saves after SIGTERM"),
+    "hang_warning": (_limit, Options.hang_warning, "seconds until a hang is logged, or 'off'"),
+    "hang_timeout": (_limit, None, "seconds until a hang ends the job"),
     "exit_timeout": (_seconds, EXIT_TIMEOUT, "seconds that the interpreter gets after a failure"),
     "stuck_exit_code": (_code, 0, "exit code of finished work whose teardown was stuck"),
     "report_dir": (_folder, None, "folder for each rank's report, as rank-N.json"),

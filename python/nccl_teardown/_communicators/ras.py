@@ -6,8 +6,10 @@ import contextlib
 import json
 import os
 import socket
+import sys
 from collections import Counter
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from .. import _core
 from .._base import timing
@@ -19,6 +21,7 @@ from .._report import DiagnosisKind as Kind
 FIRST_VERSION = 22807  # The first that answers in JSON.
 _DEFAULT_ADDRESS = "localhost:28028"
 _LARGEST_ANSWER = 64 << 20
+_LARGEST_COMMUNICATOR = 8 << 20
 _TRIES = 4
 
 
@@ -31,8 +34,39 @@ def _ask(host: str, port: int) -> list[dict[str, Any]]:
     return [comm for comm in listed if any(rank["pid"] == os.getpid() for rank in comm["ranks"])]
 
 
-def communicators() -> list[dict[str, Any]] | None:
-    """None unless this process runs RAS itself, and that answers. Can block for ever.
+class Known(NamedTuple):
+    """A communicator of this process's. `ranks` are its members' numbers in the world."""
+
+    name: str
+    handle: int
+    ranks: Sequence[int] = ()
+
+
+def known(comm: Any) -> Known:
+    return Known(comm.name, comm._native.handle())
+
+
+def _name(listed: list[dict[str, Any]], own: Sequence[Known]) -> None:
+    """RAS gives only a hash, and NCCL has no call for that. So we look for it behind each handle,
+    through the kernel, which makes the read harmless even if the communicator has been freed."""
+    with (
+        contextlib.suppress(OSError, ValueError, KeyError, OverflowError, IndexError),
+        open("/proc/self/mem", "rb", buffering=0) as memory,
+    ):
+        hashes = [int(comm["hash"], 16).to_bytes(8, sys.byteorder) for comm in listed]
+        for one in (one for one in own if one.handle):
+            data = os.pread(memory.fileno(), _LARGEST_COMMUNICATOR, one.handle)
+            if found := [
+                (at, n) for n, hash_ in enumerate(hashes) if (at := data.find(hash_)) >= 0
+            ]:
+                (comm := listed[min(found)[1]])["name"] = one.name
+                for rank in (*comm["ranks"], *comm.get("missing_ranks", ())) if one.ranks else ():
+                    rank["rank"] = one.ranks[rank["rank"]]
+
+
+def communicators(own: Sequence[Known] = ()) -> list[dict[str, Any]] | None:
+    """None unless this process runs RAS itself, and that answers. Those of `own` get a "name". Can
+    block for ever.
 
     Every process of the machine may listen on the same port, so an answer can be another job's.
     """
@@ -42,6 +76,7 @@ def communicators() -> list[dict[str, Any]] | None:
     for _ in range(_TRIES):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             if ours := _ask(host.strip("[]"), int(port)):
+                _name(ours, own)
                 return ours
     return None
 
@@ -51,7 +86,8 @@ def _origin(rank: dict[str, Any]) -> str:
 
 
 def _trouble(comm: dict[str, Any]) -> Diagnosis | None:
-    where = f"communicator {one_line(str(comm['hash'])[:20])} of {int(comm['size'])} ranks"
+    name = repr(one_line(comm["name"][:80])) if "name" in comm else one_line(str(comm["hash"])[:20])
+    where = f"communicator {name} of {int(comm['size'])} ranks"
     if missing := [int(rank["rank"]) for rank in comm.get("missing_ranks", ())]:
         return Diagnosis(
             Kind.FROZEN, sorted(missing), f"{named(missing)} of {where} did not answer RAS."

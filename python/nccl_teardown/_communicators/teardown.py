@@ -32,6 +32,7 @@ class PendingTeardown:
     ) -> None:
         self._start = time.monotonic()
         self._deadline = Clock().after(budget.timeout)
+        self._known = list(map(ras.known, communicators))
         self._closings = [
             comm._begin(mode, error, budget.grace)
             for comm, mode in zip(communicators, modes, strict=True)
@@ -53,7 +54,7 @@ class PendingTeardown:
         if all(closing.wait(until.remaining()) for closing in self._closings):
             return True
         if self._can_ask and self._asked is None and self._ask_at.passed():
-            self._asked = BackgroundCall(Clock(), "ask-ras", ras.communicators)
+            self._asked = BackgroundCall(Clock(), "ask-ras", lambda: ras.communicators(self._known))
         for wake in self._wakers:
             wake()
         return False

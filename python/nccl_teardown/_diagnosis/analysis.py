@@ -6,10 +6,11 @@ wrong culprit is not.
 
 from __future__ import annotations
 
-import re
+import contextlib
+import json
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 
 from .._base import timing
 from .._base.interpreter import without_gc
@@ -27,46 +28,29 @@ from .evidence import (
     SYMPTOM,
     TIMEOUT,
     TRAINING,
+    Absence,
     Evidence,
 )
+from .exceptions import of_errors
 from .waits import Wait, WaitGraph
 
-_DEVICE_ERROR = re.compile(r"CUDA error|HIP error|device-side assert|uncorrectable ECC")
 _SAME_SIZES = ("all_reduce", "broadcast")  # Other collectives may differ between ranks.
 _LONGEST_STORY = 3
 
 
 @dataclass(frozen=True)
-class Absence:
-    """What is known of the ranks that gave no evidence. `were_asked` says that each would have
-    answered if it could, and `first` is the rank that said first that the job had failed.
-    `unended` have left no report of their end, though the others have."""
-
-    dead: Collection[int] = ()
-    stopped: Collection[int] = ()
-    origins: Mapping[int, str] = field(default_factory=dict)
-    were_asked: bool = False
-    first: int | None = None
-    unended: Collection[int] = ()
-    among: Collection[int] | None = None  # The ranks whose evidence was wanted, if not all.
-
-
-@dataclass(frozen=True)
 class Finding:
     """`stuck` are ranks whose wait is proven never to end, which `Diagnosis` does not show.
-    `nobody_works` says that every rank has finished or is waiting for a peer."""
+    `nobody_works` says that every rank has finished or is waiting for a peer.
+
+    In a running job, others wait for `awaited`, which wait for nobody. `hung_for` is 0 unless the
+    stall is a hang, which one behind a busy device is not."""
 
     diagnosis: Diagnosis
     stuck: frozenset[int] = frozenset()
     nobody_works: bool = False
-
-
-def of_error(rank: int, origin: str, error: str) -> Diagnosis:
-    """For an error that is a cause. It needs no other evidence."""
-    kind = Kind.DEVICE_ERROR if _DEVICE_ERROR.search(error) else Kind.EXCEPTION
-    exited = error.startswith("SystemExit: ")
-    what = f"exited with {error.removeprefix('SystemExit: ')}" if exited else f"raised {error}"
-    return Diagnosis(kind, [rank], f"{wording.who([rank], {rank: origin})} {one_line(what)}.")
+    awaited: frozenset[int] = frozenset()
+    hung_for: float = 0.0
 
 
 def analyse(evidence: Iterable[Evidence], absence: Absence) -> Finding:
@@ -81,17 +65,73 @@ class _Analysis:
         self._size = next(iter(evidence.values())).size
         self._silent = [rank for rank in range(self._size) if rank not in evidence]
         self._origins = {**absence.origins, **{r: one.origin for r, one in evidence.items()}}
+        self._was = "is" if absence.is_live else "was"
         self._graph = WaitGraph(self._all)
         self._awaited = self._graph.waits_for()
 
     def finding(self) -> Finding:
-        steps = (self._own_error, self._dead, self._mismatch, self._waits, self._local, self._rest)
         stuck = self._graph.stuck()
         for parties, _, is_stuck in self._mismatches():
             stuck.update(*parties if is_stuck else ())
         nobody_works = not self._silent and self._graph.nobody_works(stuck)
-        diagnosis = next(found for step in steps if (found := step()))
-        return Finding(diagnosis, frozenset(stuck), nobody_works)
+        if self._absence.is_live and not self._ranks_with("error"):
+            diagnosis, awaited, hung_for = self._live(stuck)
+            return Finding(diagnosis, frozenset(stuck), nobody_works, awaited, hung_for)
+        return Finding(self._cause() or self._rest(), frozenset(stuck), nobody_works)
+
+    def _cause(self) -> Diagnosis | None:
+        steps = (
+            self._own_error,
+            self._dead,
+            self._lost_work,
+            self._mismatch,
+            self._waits,
+            self._lost_hosts,
+            self._local,
+        )
+        return next((found for step in steps if (found := step())), None)
+
+    def _live(self, stuck: set[int]) -> tuple[Diagnosis, frozenset[int], float]:
+        graph, everyone = self._graph, self._all.values()
+        waiters = [one for one in everyone if graph.of[one.rank] and self._is_proven(one)]
+        roots = self._roots([one.rank for one in waiters])
+        awaited = frozenset(roots.intersection(self._all) or roots)
+        is_busy = all(rank in self._all and self._all[rank].device == "busy" for rank in awaited)
+        hung = [self._all[rank] for rank in stuck] + ([] if is_busy else waiters)
+        if waiters or stuck:
+            waited = max(one.waited for one in hung or waiters)
+            found = self._cause() or self._say(
+                Kind.UNKNOWN, [], "; ".join(self._waits_told()) or "the ranks wait"
+            )
+            summary = f"no progress for {waited:.0f} s: " * (waited >= 1) + found.summary
+            return Diagnosis(found.kind, found.culprits, summary), awaited, waited * bool(hung)
+        if exiting := [one for one in everyone if one.exiting_for >= timing.STANDSTILL]:
+            return self._exit_is_stuck(exiting), awaited, max(one.exiting_for for one in exiting)
+        if still := [one for one in everyone if one.waited >= timing.STANDSTILL]:
+            first = f"no operation has finished for {max(one.waited for one in still):.0f} s"
+            who = f"{named(one.rank for one in still)} may only be waiting for a busy device"
+            return (
+                self._say(Kind.UNKNOWN, [], f"{first}, and no rank is absent from one", who),
+                awaited,
+                0,
+            )
+        idle = min(one.idle_for for one in everyone)
+        first = "the job is making progress"
+        if idle >= timing.LONG_WAIT:
+            first = f"no rank waits for another, and no operation has finished for {idle:.0f} s"
+        return self._say(Kind.HEALTHY, [], first), awaited, 0
+
+    def _waits_told(self) -> list[str]:
+        waits = dict.fromkeys(wait for waits in self._graph.of.values() for wait in waits)
+        return [wording.waiting(wait) for wait in list(waits)[:_LONGEST_STORY]]
+
+    def _exit_is_stuck(self, exiting: list[Evidence]) -> Diagnosis:
+        ranks, one = [one.rank for one in exiting], exiting[0]
+        first = f"{self._who(ranks)} finished, and had not exited {one.exiting_for:.0f} s later"
+        culprits = ranks if len(ranks) < max(2, self._size) else []
+        return self._say(
+            Kind.HUNG, culprits, first, f"rank {one.rank} {self._was} {wording.place_of(one)}"
+        )
 
     def _who(self, ranks: Collection[int]) -> str:
         return wording.who(ranks, self._origins)
@@ -119,16 +159,50 @@ class _Analysis:
 
     def _own_error(self) -> Diagnosis | None:
         if dead := self._ranks_with("device", "dead"):
+            first = f"the CUDA context of {self._who(dead)} has a fatal error"
             return self._say(
-                Kind.DEVICE_ERROR, dead, f"the CUDA context of {self._who(dead)} has a fatal error"
+                Kind.DEVICE_ERROR, dead if len(dead) < max(2, self._size) else [], first
             )
         if not (failed := self._ranks_with("error_is", CAUSE)):
             return None
-        one = self._all[min(failed, key=lambda rank: rank != self._absence.first)]
-        return of_error(one.rank, one.origin, one.error)
+        return of_errors(
+            list(self._all.values()), min(failed, key=lambda rank: rank != self._absence.first)
+        )
+
+    def _lost_work(self) -> Diagnosis | None:
+        """The groups whose teardown discarded it are gone, and their evidence with them."""
+        for rank in self._ranks_with("lost_work"):
+            with contextlib.suppress(ValueError, RecursionError):
+                return Diagnosis.from_dict(json.loads(self._all[rank].lost_work))
+        return None
+
+    def _on_hosts(self, ranks: Collection[int]) -> str:
+        hosts = sorted({wording.host_of(self._origins.get(rank, "")) for rank in ranks} - {""})
+        return (
+            f"{named(ranks)} ({', '.join(hosts[:4])})"
+            if hosts and len(ranks) > 1
+            else self._who(ranks)
+        )
+
+    def _are_whole_hosts(self, ranks: Collection[int]) -> bool:
+        hosts = {wording.host_of(self._origins.get(rank, "")) for rank in ranks}
+        heard = {wording.host_of(one.origin) for one in self._all.values()}
+        return bool(hosts) and hosts.isdisjoint(heard | {""})
+
+    def _lost_hosts(self) -> Diagnosis | None:
+        is_missed = any(
+            one.error_is in (SYMPTOM, TIMEOUT)
+            or one.network_error
+            or (self._graph.of[one.rank] and self._is_proven(one))
+            for one in self._all.values()
+        )
+        if not (is_missed and self._absence.were_asked and self._are_whole_hosts(self._silent)):
+            return None
+        first = f"{self._on_hosts(self._silent)} did not answer, nor did any other rank there"
+        return self._say(Kind.KILLED, self._silent, first, "the node is down, frozen or cut off")
 
     def _dead(self) -> Diagnosis | None:
-        """Of several, any may have been ended by the launcher, over another's death."""
+        """If most are, the launcher may have killed some over another's death."""
         dead = [rank for rank in self._silent if rank in self._absence.dead]
         # The first error was a lost connection, so its other end had gone without a word.
         first_to_fail = self._all.get(-1 if self._absence.first is None else self._absence.first)
@@ -143,9 +217,12 @@ class _Analysis:
             dead = sorted(only) if any(wait.absent == only for wait in waits) else []
         if not dead:
             return None
-        first = f"{self._who(dead)} ended without a teardown: killed, crashed, or left by os._exit"
+        first = (
+            f"{self._on_hosts(dead)} ended without a teardown: killed, crashed, or left by os._exit"
+        )
         story = self._story(self._awaited.get(dead[0], [])[:1])
-        return self._say(Kind.KILLED, dead if len(dead) == 1 else [], first, *story)
+        are_few = 2 * len(dead) <= self._size or self._are_whole_hosts(dead)
+        return self._say(Kind.KILLED, dead if are_few else [], first, *story)
 
     def _mismatches(self) -> Iterable[tuple[list[list[int]], str, bool]]:
         """For each group's first collective on which members differ: its parties, smallest first,
@@ -186,16 +263,23 @@ class _Analysis:
 
     def _is_proven(self, one: Evidence) -> bool:
         """Whether its wait has outlasted a limit, or anything that a healthy step would take."""
+        if self._absence.is_live:
+            return one.waited >= timing.STANDSTILL or (one.gave_up and one.is_still)
         operations = (wait.operation for wait in self._graph.of[one.rank])
         is_long = any(op.timed_out or op.age >= timing.LONG_WAIT for op in operations)
-        return is_long or one.gave_up or one.error_is == TIMEOUT
+        return is_long or one.waited >= timing.LONG_WAIT or one.gave_up or one.error_is == TIMEOUT
+
+    def _roots(self, waiters: list[int]) -> set[int]:
+        """The ranks that they wait for in the end, and that wait for nobody."""
+        reached = self._graph.reach(waiters)
+        return {r for r in reached if r in self._awaited and r not in self._graph.blocked}
 
     def _waits(self) -> Diagnosis | None:
         graph = self._graph
         proven = [
             rank for rank, one in self._all.items() if graph.of[rank] and self._is_proven(one)
         ]
-        roots = {r for r in graph.reach(proven) if r in self._awaited and r not in graph.blocked}
+        roots = self._roots(proven)
         # A wait for a rank that has finished or been stopped needs no more proof.
         roots |= {r for r in self._awaited if self._is_finished(r) or r in self._absence.stopped}
         present = sorted(rank for rank in roots if rank in self._all)
@@ -210,6 +294,11 @@ class _Analysis:
             if cycle := graph.deadlock(start):
                 return self._cycle(cycle)
         silent = sorted(roots.difference(present))
+        is_few = 0 < 2 * len(silent) <= self._size and not present
+        if is_few and set(silent) <= set(self._absence.unjoined):
+            return self._blame(
+                Kind.HUNG, silent, "it has not called init_process_group, or is not guarded"
+            )
         if len(silent) == 1 == len(self._silent) and self._absence.were_asked and not present:
             return self._frozen(
                 silent, "it does not answer, so it is dead, frozen or holding the GIL"
@@ -235,7 +324,8 @@ class _Analysis:
 
     def _blame(self, kind: Kind, ranks: list[int], state: str) -> Diagnosis:
         wait = self._awaited[ranks[0]][0]
-        first = f"{self._who(ranks)} {wording.never_came(wait, self._all)}"
+        what = wording.never_came(wait, self._all, is_live=self._absence.is_live)
+        first = f"{self._who(ranks)} {what}"
         subject = state if len(ranks) == 1 else f"on rank {ranks[0]}: {state}"
         return self._say(kind, ranks, first, subject, *self._story([wait])[1:])
 
@@ -244,23 +334,24 @@ class _Analysis:
 
     def _state_of(self, one: Evidence) -> tuple[Kind, str] | None:
         """What a rank that waits for nobody was doing, if that makes it a cause."""
-        where = f"in {one_line(one.where)}" if one.where else "outside the program's own code"
+        was, thread = self._was, self._awaited[one.rank][0].operation.thread
+        where = wording.place_of(one, thread)
         if one.handling:
-            return Kind.EXCEPTION, f"it was handling {one_line(one.handling)}"
+            return Kind.EXCEPTION, f"it {was} handling {one_line(one.handling)}"
         if one.device == "busy" and one.has_graphs:
-            return Kind.CUDA_GRAPH, "its device was busy, perhaps replaying a CUDA graph"
+            return Kind.CUDA_GRAPH, f"its device {was} busy, perhaps replaying a CUDA graph"
         if one.device == "busy":
             return (
                 Kind.KERNEL,
-                f"it was {where}, behind a kernel that is not NCCL's",
+                f"it {was} {where}, behind a kernel that is not NCCL's",
             )
         if one.phase == SAVING:
-            return Kind.SAVE, f"it was saving, {where}"
+            return Kind.SAVE, f"it {was} saving, {where}"
         if one.phase == FINISHED:
             return Kind.UNEVEN, "it had finished"
         if self._is_finished(one.rank):
-            return Kind.SKIPPED, f"it was tearing that group down, {where}"
-        return (Kind.HUNG, f"it was {where}") if one.phase == TRAINING else None
+            return Kind.SKIPPED, f"it {was} tearing that group down, {where}"
+        return (Kind.HUNG, f"it {was} {where}") if one.phase == TRAINING else None
 
     def _present_roots(self, roots: list[int]) -> Diagnosis | None:
         states = {rank: was for rank in roots if (was := self._state_of(self._all[rank]))}
@@ -307,6 +398,8 @@ class _Analysis:
                 text,
                 f"either of {named(parties[0] + parties[-1])} may be wrong",
             )
+        if exiting := [one for one in self._all.values() if one.exiting_for and one.gave_up]:
+            return self._exit_is_stuck(exiting)
         finished = [self._all[rank] for rank in self._ranks_with("phase", FINISHED, ENDING)]
         own = [one for one in finished if one.rank not in self._graph.blocked]
         if busy := [one for one in own if one.device == "busy" and one.gave_up]:
@@ -326,7 +419,7 @@ class _Analysis:
                 Kind.FROZEN, stopped, f"the process of {self._who(stopped)} is stopped"
             )
         if unended := self._absence.unended:
-            first = f"{self._who(unended)} left no word after its start: it is dead or frozen"
+            first = f"{self._on_hosts(unended)} left no word after the start: dead or frozen"
             return self._say(Kind.KILLED, unended, first)
         lost = [r for r in self._ranks_with("lost_save") if r not in self._graph.blocked]
         if lost and not self._ranks_with("error_is", SIGNAL):
@@ -337,7 +430,6 @@ class _Analysis:
 
     def _rest(self) -> Diagnosis:
         """Nobody is to blame for these, as far as the evidence goes."""
-        waits = list(dict.fromkeys(w for waits in self._graph.of.values() for w in waits))
         if signalled := self._ranks_with("error_is", SIGNAL):
             first = f"{self._who(signalled)} got {one_line(self._all[signalled[0]].error)}"
             return self._say(Kind.SIGNAL, [], first, "no rank had been waiting for long")
@@ -352,7 +444,7 @@ class _Analysis:
             first = f"{self._who(late)} had not finished when the others stopped waiting"
             return self._say(Kind.LATE, [], first, f"rank {late[0]} was in {where}")
         errors = [f"rank {r} had {one_line(self._all[r].error)}" for r in self._ranks_with("error")]
-        story = [wording.waiting(wait) for wait in waits[:_LONGEST_STORY]]
+        story = self._waits_told()
         if not story and (blocked := self._graph.blocked):
             story = [f"{named(blocked)} had unfinished work, with no member known to be absent"]
         return self._say(Kind.UNKNOWN, [], "the cause is unknown", *story, *errors[:1])

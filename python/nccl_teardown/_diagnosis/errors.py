@@ -10,6 +10,7 @@ import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
+from typing import NamedTuple
 
 from .._base import interpreter
 from .._errors import PeerFailedError, TeardownError, describe, one_line
@@ -112,11 +113,6 @@ def frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
     return list(traceback.walk_tb(error.__traceback__))
 
 
-def _shown(frame: FrameType, line: int) -> str:
-    code = frame.f_code
-    return one_line(f"{code.co_name[:60]} ({os.path.basename(code.co_filename)[:60]}:{line})")
-
-
 def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
@@ -126,16 +122,35 @@ def _is_scaffolding(frame: FrameType) -> bool:
     return is_runners_main or package_of(frame) in ("nccl_teardown", "runpy")
 
 
+class Line(NamedTuple):
+    function: str
+    path: str
+    number: int
+    is_own: bool  # The program's or a library's, and neither torch's nor Python's.
+
+    def __str__(self) -> str:
+        return one_line(f"{self.function[:60]} ({os.path.basename(self.path)[:60]}:{self.number})")
+
+
 def describe_stack(frames: Iterable[tuple[FrameType, int]]) -> tuple[tuple[str, ...], str]:
     """The last frames that are not this package's, and the last that is the program's own."""
-    listed = [entry for entry in frames if not _is_scaffolding(entry[0])]
-    own = [entry for entry in listed if package_of(entry[0]) not in _NOT_THE_PROGRAMS]
-    stack = tuple(_shown(*entry) for entry in listed[-_LONGEST_STACK:])
-    where = [_shown(*entry) for entry in own[-1:]]
-    local = [entry for entry in own if "-packages/" not in entry[0].f_code.co_filename]
+    return describe_lines(
+        [
+            Line(
+                f.f_code.co_name, f.f_code.co_filename, line, package_of(f) not in _NOT_THE_PROGRAMS
+            )
+            for f, line in frames
+            if not _is_scaffolding(f)
+        ]
+    )
+
+
+def describe_lines(listed: list[Line]) -> tuple[tuple[str, ...], str]:
+    own = [line for line in listed if line.is_own]
+    where, local = own[-1:], [line for line in own if "-packages/" not in line.path]
     if local and local[-1] is not own[-1]:  # A library's line alone would say little.
-        where.append(_shown(*local[-1]))
-    return stack, ", under ".join(where)
+        where.append(local[-1])
+    return tuple(map(str, listed[-_LONGEST_STACK:])), ", under ".join(map(str, where))
 
 
 def with_place(error: BaseException) -> str:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from .._base import ranks
 from .._base.interpreter import without_gc
 
 MAX_BYTES = 32768
+ALL = "all"  # In place of a list of ranks.
 
 # Phases.
 TRAINING = "training"
@@ -33,6 +35,7 @@ class Operation(NamedTuple):
     age: float = 0.0
     done: bool = False
     timed_out: bool = False
+    thread: str = ""  # The one that started it, if that is not the main thread.
 
 
 class GroupState(NamedTuple):
@@ -64,11 +67,20 @@ class Evidence:
     where: str = ""  # The innermost frame of that which is the program's own.
     is_still: bool = False  # Neither its thread nor its counts of finished operations have moved.
     is_waiting: bool = False  # Whether that thread is known to wait for the device or a peer.
+    waited: float = 0.0  # For how long, with none of its operations finishing.
+    idle_for: float = 0.0  # Since the last of them finished.
+    exiting_for: float = 0.0  # Since its program ended, or last made progress after that.
+    holds_gil: bool = False  # Its deputy has taken this.
+    has_world: bool = True
+    threads: tuple[str, ...] = ()  # Its other threads that are at work, as "NAME: PLACE".
+    loader_worker: int = 0  # The process whose batch it is waiting for.
+    loader_stack: tuple[str, ...] = ()
     others_work: bool = False  # Another of its threads does, and may yet start an operation.
     # The call to torch.distributed that it is in, or that raised: its name, group and peer.
     call: str = ""
     call_group: str = ""
     call_peer: int = -1
+    call_members: str = ""  # Of the group that the call is making.
     error: str = ""
     error_is: str = ""
     handling: str = ""  # An exception of its own that it has yet to let out, and where that arose.
@@ -78,6 +90,7 @@ class Evidence:
     gave_up: bool = False  # Whether its own work has outlasted a limit that the program set.
     network_error: str = ""
     lost_save: str = ""
+    lost_work: str = ""  # As JSON, the diagnosis of the teardown that its error comes from.
     lost_store: bool = False
     freed: str = ""  # The keys of the last groups that it has torn down, with spaces between.
     all_groups: bool = True  # False if some were left out for their size.
@@ -109,8 +122,11 @@ class Evidence:
             plain = {name: data[name] for name in _TYPES if name in data}
             if any(type(value) is not _TYPES[name] for name, value in plain.items()):
                 raise TypeError("a field has the wrong type")
-            stack = tuple(map(_text, data.get("stack", ())))
-            made = cls(**plain, stack=stack, groups=tuple(map(_group, data.get("groups", ()))))
+            for name in ("stack", "threads", "loader_stack"):
+                plain[name] = tuple(map(_text, data.get(name, ())))
+            if plain.get("call_members", ALL) != ALL:
+                ranks.unpack(plain["call_members"])
+            made = cls(**plain, groups=tuple(map(_group, data.get("groups", ()))))
             if not 0 <= made.rank < made.size <= ranks.MAX_RANKS:
                 raise ValueError("no such rank")
         except (TypeError, ValueError, OverflowError) as error:
@@ -121,8 +137,41 @@ class Evidence:
 _TYPES = {
     f.name: t
     for f in fields(Evidence)
-    if (t := {"int": int, "str": str, "bool": bool}.get(str(f.type)))
+    if (t := {"int": int, "float": float, "str": str, "bool": bool}.get(str(f.type)))
 }
+
+
+@dataclass(frozen=True)
+class Absence:
+    """What is known of the ranks that gave no evidence. `were_asked` says that each would have
+    answered if it could, and `first` is the rank that said first that the job had failed.
+    `unended` have left no report of their end, though the others have."""
+
+    dead: Collection[int] = ()
+    stopped: Collection[int] = ()
+    origins: Mapping[int, str] = field(default_factory=dict)
+    were_asked: bool = False
+    first: int | None = None
+    unended: Collection[int] = ()
+    among: Collection[int] | None = None  # The ranks whose evidence was wanted, if not all.
+    unjoined: Collection[int] = ()  # They have not come to this world, or are not guarded.
+    is_live: bool = False  # Whether the job is running, and nothing has failed.
+
+    def to_dict(self) -> dict[str, Any]:
+        lists = {name: list(getattr(self, name)) for name in ("dead", "stopped", "unjoined")}
+        return lists | {"origins": dict(self.origins), "were_asked": self.were_asked}
+
+    @classmethod
+    def from_dict(cls, data: Any) -> Absence:
+        """Raises ValueError for damaged data."""
+        try:
+            dead, stopped, unjoined = (
+                list(map(int, data[n])) for n in ("dead", "stopped", "unjoined")
+            )
+            origins = {int(rank): _text(origin) for rank, origin in data["origins"].items()}
+            return cls(dead, stopped, origins, data["were_asked"] is True, unjoined=unjoined)
+        except (TypeError, KeyError, AttributeError) as error:
+            raise ValueError(f"damaged answer: {error}") from None
 
 
 def read_lines(lines: Iterable[bytes]) -> list[Evidence]:
@@ -138,7 +187,7 @@ def read_lines(lines: Iterable[bytes]) -> list[Evidence]:
 def _text(value: object) -> str:
     if type(value) is not str:
         raise TypeError("not text")
-    return value
+    return sys.intern(value)  # Thousands of ranks say much the same.
 
 
 def _group(row: Any) -> GroupState:
@@ -147,13 +196,20 @@ def _group(row: Any) -> GroupState:
     return GroupState(
         _text(key),
         _text(label),
-        members,
+        _text(members),
         int(started),
         tuple(
             Operation(
-                int(n), _text(name), _text(sizes), int(peer), float(age), bool(done), bool(out)
+                int(n),
+                _text(name),
+                _text(sizes),
+                int(peer),
+                float(age),
+                bool(done),
+                bool(out),
+                _text(more[0]) if more else "",
             )
-            for n, name, sizes, peer, age, done, out, *_ in operations
+            for n, name, sizes, peer, age, done, out, *more in operations
         ),
         None if traffic is None else tuple((int(p), int(s), int(r)) for p, s, r in traffic),
         bool(is_being_freed),

@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from .evidence import FINISHED, SYMPTOM, TIMEOUT, Evidence, GroupState, Operation
+from .._base.ranks import pack
+from .evidence import ALL, FINISHED, SYMPTOM, TIMEOUT, Evidence, GroupState, Operation
 
 
 @dataclass(eq=False)
@@ -21,6 +22,7 @@ class Wait:
     operation: Operation
     absent: frozenset[int]
     is_queued: bool = False
+    is_likely: bool = False  # For a group that is being made, which no record shows.
     waiters: list[int] = field(default_factory=list)
 
 
@@ -76,6 +78,8 @@ class WaitGraph:
                 yield wait
         if found:
             return
+        if one.call_members and one.is_still:
+            yield self._for_new_group(one)
         if used := next((g for g in one.groups if one.call and g.key == one.call_group), None):
             yield (wait := self._for_call(one, used))
             found = bool(wait.absent)
@@ -131,6 +135,19 @@ class WaitGraph:
         pending = (op for op in theirs.operations if op.peer == rank and not op.done)
         return any(op.name != operation.name for op in pending)
 
+    def _for_new_group(self, one: Evidence) -> Wait:
+        def is_absent(rank: int) -> bool:
+            other = self.evidence.get(rank)
+            is_through = other is not None and other.has_world and one.call == "init_process_group"
+            return other is None or (other.call != one.call and not is_through)
+
+        if (key := (one.call, one.call_members)) not in self._shared:
+            members = pack(range(one.size)) if one.call_members == ALL else one.call_members
+            group, operation = GroupState("", "", members), Operation(0, one.call)
+            absent = frozenset(filter(is_absent, group.ranks))
+            self._shared[key] = Wait(group, operation, absent, is_likely=True)
+        return self._shared[key]
+
     def _for_call(self, one: Evidence, group: GroupState) -> Wait:
         """For what has no count or record: the members that are not in the same call."""
         operation = Operation(0, one.call, peer=one.call_peer)
@@ -184,7 +201,7 @@ class WaitGraph:
             return one.phase == FINISHED or is_freed
 
         held = {rank for rank, one in self.evidence.items() if one.is_held}
-        waits = {wait for rank in held for wait in self.of[rank]}
+        waits = {wait for rank in held for wait in self.of[rank] if not wait.is_likely}
         hopeless = {w for w in waits if any(never_comes(rank, w) for rank in w.absent)}
         behind = self._queued_behind({rank for wait in hopeless for rank in wait.waiters})
         stuck = {rank for rank in held if self.of[rank] or rank in behind}

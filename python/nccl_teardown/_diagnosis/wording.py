@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 
 from .._base.ranks import named
 from .._errors import one_line
+from .._report import Diagnosis
 from .._report import DiagnosisKind as Kind
 from .evidence import FINISHED, Evidence, GroupState, Operation
 from .waits import Wait
@@ -28,8 +29,46 @@ ADVICE = {
     Kind.SAVE: "Check the storage, or give the save a longer timeout.",
     Kind.SIGNAL: "Ask the scheduler, or whoever stopped the job, why.",
     Kind.LATE: "Raise peer_timeout if the others should have waited.",
-    Kind.UNKNOWN: "Use the runner on every rank, with --report-dir and the flight recorder on.",
+    Kind.UNKNOWN: "Compare the stacks above, and run with NCCL_DEBUG=WARN.",
 }
+
+
+_FOR_ALL_ALIKE = "Look for what the ranks share: the code, its settings or a file."
+
+
+def advice_for(diagnosis: Diagnosis) -> str | None:
+    if diagnosis.kind is Kind.EXCEPTION and not diagnosis.culprits:
+        return _FOR_ALL_ALIKE
+    # An answer that points to `status` needs no other advice.
+    is_pointer = diagnosis.kind is Kind.UNKNOWN and "nccl-teardown status" in diagnosis.summary
+    return None if is_pointer else ADVICE.get(diagnosis.kind)
+
+
+def host_of(origin: str) -> str:
+    return one_line(origin.rpartition(", pid ")[0][:100])
+
+
+def place_of(one: Evidence, thread: str = "") -> str:
+    """Where its training thread is, as in "in next_batch (data.py:41)", or the thread so named."""
+    if thread:
+        named = (
+            text.removeprefix(f"{thread}: ")
+            for text in one.threads
+            if text.startswith(f"{thread}: ")
+        )
+        if place := next(named, ""):
+            return f"in {one_line(place)}, on its thread {one_line(thread)!r}"
+    where = f"in {one_line(one.where)}" if one.where else "outside the program's own code"
+    if one.exiting_for and not one.where and one.threads:
+        where = f"waiting for its thread {one_line(one.threads[0])}"
+    if one.loader_worker:
+        where += f", waiting for its DataLoader's worker, pid {one.loader_worker}"
+        where += f", in {one_line(one.loader_stack[-1])}" if one.loader_stack else ""
+    return (
+        where
+        + ", holding the GIL" * one.holds_gil
+        + ", before init_process_group" * (not one.has_world)
+    )
 
 
 def who(ranks: Collection[int], origins: Mapping[int, str]) -> str:
@@ -39,6 +78,8 @@ def who(ranks: Collection[int], origins: Mapping[int, str]) -> str:
 
 
 def group_text(group: GroupState) -> str:
+    if not group.key:
+        return f"a new group of {named(group.ranks)}"
     return f'group "{one_line(group.label[:80])}" ({named(group.ranks)})'
 
 
@@ -47,14 +88,17 @@ def operation_text(operation: Operation) -> str:
     return one_line(operation.name[:40]) + number
 
 
-def never_came(wait: Wait, evidence: Mapping[int, Evidence]) -> str:
+def never_came(wait: Wait, evidence: Mapping[int, Evidence], *, is_live: bool) -> str:
     """What follows the absent rank's name."""
     waiter, name = evidence[wait.waiters[0]], operation_text(wait.operation)
-    what = f"never joined {name}"
+    never = "has not" if is_live else "never"
+    what = f"{never} joined {name}"
     if wait.operation.peer >= 0:
-        what = f"never answered rank {waiter.rank}'s {name}"
+        what = f"{never} answered rank {waiter.rank}'s {name}"
     place = ""
-    if waiter.where and waiter.phase != FINISHED:
+    if wait.operation.thread:
+        place = f", started by the thread {one_line(wait.operation.thread)!r}"
+    elif waiter.where and waiter.phase != FINISHED:
         line = one_line(waiter.where.rpartition("(")[2].rstrip(")"))
         is_inside = waiter.call_group == wait.group.key
         place = f", called at {line}" if is_inside else f", awaited at {line}"

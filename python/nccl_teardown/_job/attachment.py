@@ -14,7 +14,7 @@ from .options import Options
 from .patched_destroy import patched_destroy_process_group
 from .process import OpenJob, Process
 from .saving import follow_signals, track_unasked
-from .supervisor import supervise
+from .supervisor import supervise, watch_programs_end
 
 _INTEGRATION = "integration "
 Patcher = Callable[[Patches], None]
@@ -90,13 +90,15 @@ def _follow_charge(process: Process) -> None:
         for job in process.jobs:
             job.note_world(world)
     if options is not None:
-        process.exit.ends_hung_rank = options.on_peer_failure == "exit"
+        process.exit.ends_hung_rank = options.ends_hung
+        process.note_charge(options)
     process.context.communicators.keepers = process.jobs
     follow_signals(process)
 
 
 def _take_charge(process: Process, options: Options) -> None:
     process.context.watch_exit()
+    watch_programs_end(process)
     _follow_charge(process)
     if not options.keep_watchdog and (world := process.world()):
         process.watchdog.warn_if_late(world.rank)

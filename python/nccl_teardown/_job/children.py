@@ -3,6 +3,7 @@ launcher sends to its whole process group, and ends them with their rank."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import multiprocessing.process
 import os
@@ -15,11 +16,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from .. import _core
-from .._base import timing
+from .._base import local_sockets, timing
 from .._base.background_call import BackgroundCall
 from .._base.clock import Clock
 from .._base.patching import Function, Patches
 from .._base.stop import PREEMPTING
+from .._world.evidence import WORKER, stack_of_main_thread
 
 # A process that code in one of these starts is a writer, or a queue that writers need.
 _STARTERS = (
@@ -68,8 +70,12 @@ class _Sheltered:
 
     def _die_with_rank(self, victim: int) -> None:
         # The kernel's own signal for this comes when the starting thread ends, and DCP's soon does.
+        listener = local_sockets.listen(f"{WORKER}{victim}") if victim else None
         while os.getppid() == self._rank:
             time.sleep(timing.LOOK)
+            for caller in local_sockets.callers(listener) if listener else ():
+                with caller, contextlib.suppress(OSError):  # Its rank asks where it is.
+                    local_sockets.send(caller, stack_of_main_thread(), Clock().after(timing.LOOK))
         os.kill(victim, signal.SIGKILL)
 
 

@@ -34,6 +34,7 @@ def _after_fork() -> None:
     parent.signals.held.clear()
     parent.signals.follow(set(), timing.PREEMPT_TIMEOUT)  # It must die of SIGTERM as without us.
     parent.exit.hide_signs()
+    parent.close_status_socket()
     child.patches, child.installed = parent.patches, parent.installed
     child.has_checkpoint_library = parent.has_checkpoint_library
     child.inherited, child.is_forked = parent.torch.world(), True

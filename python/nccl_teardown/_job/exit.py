@@ -4,7 +4,8 @@
   that has lost a save, and would otherwise exit with 0.
 - `Exit.bound`: a timer, for a process that is leaving already. Its deadline is `exit_timeout` after
   a failure under the runner, `preempt_timeout` after a signal that is fatal or whose handler has
-  called sys.exit, and FINALIZE_LIMIT behind a free, a save or a group that is stuck.
+  called sys.exit, `hang_timeout` for the interpreter's own end, and FINALIZE_LIMIT behind a free,
+  a save or a group that is stuck.
 - `Exit.enforce`: the program exits with 0, and `exit_code_for` says otherwise.
 
 Two native threads stand in when Python cannot run at all: `csrc/exit_timer.cpp` after a signal that

@@ -93,6 +93,8 @@ def guard(
     keep_watchdog: bool = False,
     preempt_signals: Signals = ("SIGTERM", "SIGHUP"),
     termination_log: str | os.PathLike[str] | None = None,
+    hang_warning: Seconds | None = 60,
+    hang_timeout: Seconds | None = None,
 ) -> Guard:
     """Tears down the world however the block ends. A context manager, and a decorator.
 
@@ -109,6 +111,10 @@ def guard(
     A collective that times out or has an error also ends the job, after its saves. That replaces
     torch's watchdog for the groups that are made inside the block, unless `keep_watchdog` is set.
 
+    Once a rank has been awaited for `hang_warning` with no progress, one rank logs which it is and
+    where. After `hang_timeout` the job fails, once its saves have ended. Both also cover a process
+    that has finished and cannot exit. None or 0 switches either off.
+
     Inside the block, torch's own destroy is guarded as by `install`. Of nested guards, the
     outermost acts. Under the runner a guard acts as it does without it.
     """
@@ -122,5 +128,7 @@ def guard(
             keep_watchdog=keep_watchdog,
             preempt_signals=preempt_signals,
             termination_log=termination_log,
+            hang_warning=hang_warning,
+            hang_timeout=hang_timeout,
         )
     )

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import json
 import logging
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from .._base import arguments, timing
 from .._errors import TeardownError, underlying
@@ -75,7 +77,17 @@ class Job:
         )
         saving = saves.under_way(self.process.clock.now(), queued=False) if is_due else []
         if self.file:
+            self.file.more = self._more_for_file()
             self.file.update(self._record.world, [save.name for save in saving])
+
+    def _more_for_file(self) -> dict[str, Any]:
+        process, more = self.process, {}
+        if (warning := process.hang_warning) is not None:
+            more["hang_warning"] = warning[0].to_dict() | {"goes_on": warning[1]}
+        taker = process.evidence_taker() if self._record.world is None else None
+        if taker is not None and taker.latest is not None:
+            more["evidence"] = json.loads(taker.latest.encode())
+        return more
 
     def note_results(self, results: list[Result]) -> None:
         self._record.note_communicators(results)
@@ -87,6 +99,7 @@ class Job:
     def _conclude(self, error: BaseException | None, *, process_exits: bool = False) -> None:
         self._record.complete(process_exits=process_exits)
         if self.file:
+            self.file.more = self._more_for_file()
             self.file.finish(self.report, error)
 
     def conclude_from_side(self, error: BaseException) -> None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import signal
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from .._base import arguments, spelling, timing
 from .._base.stop import PREEMPTING
@@ -21,6 +23,21 @@ class Options:
     keep_watchdog: bool = False
     preempt_signals: tuple[signal.Signals, ...] = PREEMPTING
     termination_log: Path | None = None
+    hang_warning: float | None = timing.HANG_WARNING
+    hang_timeout: float | None = None
+
+    @property
+    def ends_hung(self) -> bool:
+        """Whether a rank that others have waited for in vain is ended."""
+        return self.on_peer_failure == "exit" or self.hang_timeout is not None
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"termination_log": self.termination_log and str(self.termination_log)}
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Options:
+        path = data["termination_log"]
+        return dataclasses.replace(cls(**data), termination_log=path and Path(path))
 
     @classmethod
     def checked(
@@ -34,6 +51,8 @@ class Options:
         preempt_timeout: object = preempt_timeout,
         preempt_signals: object = preempt_signals,
         termination_log: object = termination_log,
+        hang_warning: object = hang_warning,
+        hang_timeout: object = hang_timeout,
     ) -> Options:
         if isinstance(on_peer_failure, str):
             on_peer_failure = spelling.plain(on_peer_failure)
@@ -46,4 +65,6 @@ class Options:
             arguments.flag("keep_watchdog", keep_watchdog),
             spelling.signals("preempt_signals", preempt_signals),
             checked_path("termination_log", termination_log),
+            arguments.limit("hang_warning", hang_warning),
+            arguments.limit("hang_timeout", hang_timeout),
         )

@@ -27,6 +27,7 @@ class State(enum.Enum):
 class Step(enum.Enum):
     GO_ON = enum.auto()
     SHOW_EXCEPTION = enum.auto()
+    LOOK_FOR_HANG = enum.auto()  # Asks whom this rank waits for, and may log the answer.
     ASK_PEERS = enum.auto()  # For their evidence, in which a cycle can be proven.
     LET_PEERS_GO = enum.auto()  # Those that have finished stop waiting for this rank.
     ABORT_WORK = enum.auto()  # The teardown stops waiting for it.
@@ -35,6 +36,7 @@ class Step(enum.Enum):
     EXIT_AFTER_ERROR = enum.auto()
     EXIT_WITHOUT_PEER = enum.auto()
     EXIT_IN_CYCLE = enum.auto()
+    EXIT_AFTER_HANG = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,12 @@ class Situation:
     # have killed it by now, had they not kept it waiting.
     is_overdue: bool = False
     launcher_is_due: bool = False
+    peer_timed_out: bool = False  # Whether a peer's failure is a deadline that has run out.
+    awaited_for: float = (
+        0.0  # For so long, this rank has waited for one that is known to be absent.
+    )
+    exiting_for: float = 0.0  # Since its program ended, or last made progress after that.
+    group_timeout: float = math.inf  # Of the NCCL call that it is in, where torch applies none.
 
     # Proof. The times are seconds since it came.
     peer_failed_for: float | None = None
@@ -59,6 +67,8 @@ class Situation:
     is_stuck: bool = False  # The ranks' evidence shows that this one's wait can never end.
 
     # Suspicions.
+    stalled_for: float = 0.0  # It waits, and none of its operations has finished.
+    next_question: float = math.inf  # So far into that stall, the peers are asked about it.
     has_handled_signal: bool = False
     handles_exception: bool = False
     exception_is_shown: bool = False
@@ -80,6 +90,8 @@ def decide(now: Situation) -> Step:
         return Step.ABORT_WORK
     if now.state is State.RUNNING and (step := _after_failure(now)) is not None:
         return step
+    if (step := _in_hang(now)) is not None:
+        return step
     if now.progress.stands_still and not now.in_abort_after:
         return _while_waiting(now)
     # That exception is probably on its way out, and its traceback waits for the answer.
@@ -88,7 +100,19 @@ def decide(now: Situation) -> Step:
 
 
 def _follows_peers(now: Situation) -> bool:
-    return now.has_job and now.options.on_peer_failure == "exit"
+    is_hang = now.peer_timed_out and now.options.hang_timeout is not None
+    return now.has_job and (now.options.on_peer_failure == "exit" or is_hang)
+
+
+def _in_hang(now: Situation) -> Step | None:
+    """A stall alone is no hang, since a busy device looks the same."""
+    hang_timeout, has_failed = now.options.hang_timeout or math.inf, now.peer_failed_for is not None
+    if max(now.exiting_for, now.stalled_for * has_failed) >= hang_timeout:
+        return Step.EXIT_AFTER_HANG
+    if now.awaited_for >= min(hang_timeout, now.group_timeout):
+        return Step.EXIT_AFTER_HANG
+    is_due = max(now.stalled_for, now.exiting_for) >= now.next_question
+    return Step.LOOK_FOR_HANG if is_due and not has_failed else None
 
 
 def _after_failure(now: Situation) -> Step | None:

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import dataclasses
+import socket
 import threading
 import weakref
 from typing import Any, Protocol
 
+from .._base import launchers
 from .._base.clock import Latch
 from .._base.patching import PatchSets
 from .._base.stop import Cause, StopSignal
 from .._context import Context
 from .._errors import underlying
-from .._report import HookResult, Reason, Result
+from .._report import Diagnosis, HookResult, Reason, Result
 from .._store.handover import Handover
 from .._torch.registries import Group
-from .._world.evidence import cause_of
+from .._world.evidence import EvidenceTaker, cause_of
+from .._world.rank import LocalRank
 from .._world.world import World
 from .exit import Exit
 from .options import Options
@@ -31,6 +35,7 @@ class OpenJob(Protocol):
     options: Options
     owns_process: bool
     is_ending: bool
+    file: Any  # Its ReportFile, if it has one.
     error: BaseException | None  # The one with which it is ending.
 
     def note_world(self, world: World) -> None: ...
@@ -67,6 +72,16 @@ class Process:
         self.latest_world: World | None = None  # Unlike `last_world`, reading it changes nothing.
         self.inherited: Group | None = None  # The parent's world, in the child of a fork.
         self.is_current, self.is_forked = True, False
+        # These outlast a world and a guard, for a process that then cannot exit.
+        self.last_options: Options | None = None
+        self.place: tuple[int, int] | None = None  # Its rank, and the world's size.
+        self.known_job_name = ""
+        self.watches_programs_end, self.program_ended = Latch[None](), Latch[None]()
+        self.is_finalizing = False  # Once set, no thread of ours has a duty left.
+        self._without_world: EvidenceTaker | None = None
+        self._has_had_world = False
+        self.status_socket: socket.socket | None = None
+        self.hang_warning: tuple[Diagnosis, bool] | None = None  # With whether that hang goes on.
 
     @property
     def job(self) -> OpenJob | None:
@@ -87,6 +102,31 @@ class Process:
             or any(not j.owns_process for j in self.jobs)
         )
 
+    def note_charge(self, options: Options) -> None:
+        self.last_options = options
+        if self.place is None and self.may_be_rank():
+            rank, size = self.context.system.rank_and_size()
+            self.place = (rank, size) if rank is not None and size and rank < size else None
+
+    def job_name(self) -> str:
+        """The same on all of the job's ranks."""
+        return self.known_job_name or launchers.job_name()
+
+    def evidence_taker(self) -> EvidenceTaker | None:
+        """The latest world's, or one for a rank that has none. None if this process is no rank."""
+        if (world := self.latest_world) is not None:
+            return world.evidence
+        if self._without_world is None and self.place is not None:
+            local = LocalRank(self.context, None, *self.place)
+            local.teardowns.have_ended_world = self._has_had_world
+            self._without_world = EvidenceTaker(self.context, local, StopSignal(self.context.hurry))
+        return self._without_world
+
+    def close_status_socket(self) -> None:
+        listener, self.status_socket = self.status_socket, None
+        if listener is not None:
+            listener.close()
+
     # Worlds.
 
     def world_is_inherited(self) -> bool:
@@ -101,7 +141,9 @@ class Process:
         if world is None:
             world = self._worlds.setdefault(group, World(self.context, self.handover, group))
         if world is not (previous := self.latest_world):
-            self.latest_world = world
+            self.latest_world, self.place = world, (world.rank, world.size)
+            self._without_world, self._has_had_world = None, True
+            self.known_job_name = world.peers.job_name if world.peers else self.known_job_name
             self.signals.world = world if self.has_checkpoint_library else None
             self.saves.new_attempt()
             self.exit.new_attempt(world)
@@ -158,8 +200,17 @@ class Process:
                 cause = Cause(Reason.ERROR, f"it got {by_signal}", world.rank)
             world.fail(cause or cause_of(self.context, world.rank, error))
             self.exit.follow_failure(world, is_guarded=self.options is not None)
+        elif self.job is not None and self.job.owns_process:
+            self._note_error_without_world(error, by_signal)
         self.exit.note_error(error)
         return world
+
+    def _note_error_without_world(self, error: BaseException, by_signal: str) -> None:
+        """For the report file, which is all that such a rank has."""
+        with contextlib.suppress(Exception):  # The failure goes on without a diagnosis.
+            if (taker := self.evidence_taker()) is not None:
+                taker.note_error(error, by_signal)
+                taker.take(self.clock.after(0), brief=True)
 
     def run_saves(
         self, standing: Standing, *, in_flight_only: bool = False, bare: bool = False

@@ -14,7 +14,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from .._base import launchers, timing
+from .._base import identity, launchers, timing
 from .._errors import describe, traceback_of, underlying
 from .._report import DiagnosisKind, HookResult, Outcome, Reason, Report, Result, log
 from .._world.world import World
@@ -125,12 +125,29 @@ class ReportFile:
             "started": _now(),
             "host": socket.gethostname(),
             "pid": os.getpid(),
+            "process": identity.this_process(),
             "world_size": None,
+            "worlds": [],  # The random names of its first and its last, which tell runs apart.
         }
+        self.more: dict[str, Any] = {}  # Further keys for each write.
         self._world: World | None = None
         self._final: dict[str, Any] = {}
         self._saving: list[HookResult] = []
         self._lock = threading.RLock()
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "folder": self._folder and str(self._folder),
+            "rank": self._rank,
+            "about": self._about,
+        }
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> ReportFile:
+        """The same file, for a deputy."""
+        file = cls(data["folder"] and Path(data["folder"]))
+        file._rank, file._about = data["rank"], data["about"]
+        return file
 
     def mark_start(self) -> None:
         """Before the script is imported, if the launcher has said which rank this is."""
@@ -209,7 +226,12 @@ class ReportFile:
 
     def _write_now(self, rank: int) -> None:
         data = self._final or Report(hooks=self._saving, rank=rank).to_dict() | _UNFINISHED
-        data = {"error": None, "traceback": None, "exit_code": None} | data | self._about
+        peers, worlds = self._world and self._world.peers, self._about["worlds"]
+        if peers and (epoch := peers.member.epoch) and epoch not in worlds:
+            self._about["worlds"] = [*worlds[:1], epoch]
+        data = (
+            {"error": None, "traceback": None, "exit_code": None} | data | self._about | self.more
+        )
         data |= {"rank": rank, "time": _now()}
         if (world := self._world) is not None:
             if (diagnosis := world.inquiries.diagnosis()) is not None:

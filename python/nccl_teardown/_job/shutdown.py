@@ -83,6 +83,10 @@ def after_atexit(process: Process) -> None:
         world.teardowns.unregister_freed_groups()
         world.leave_to_torch(destroying=False)
         world.close()
+    process.is_finalizing = True
+    context.system.withdraw_brief()
+    process.torch.stop_reading_counts()
+    process.close_status_socket()
     _leave_groups_to_torch(process)
     # torch's thread runs Python to save its records, and would crash the finalization.
     clock.never().poll(lambda: not process.watchdog.is_dumping(peers_too=True))
@@ -92,6 +96,8 @@ def after_atexit(process: Process) -> None:
     is_stuck = context.leaks.any_stuck() or context.system.has_stuck_communicators()
     if is_stuck or process.saves.overran() or (world is not None and world.teardowns.running):
         exit_.bound(timing.FINALIZE_LIMIT)
+    if process.last_options and (limit := process.last_options.hang_timeout) and process.place:
+        exit_.bound(max(limit, timing.FINALIZE_LIMIT))  # No Python runs beside the destructors.
 
 
 def leave(process: Process) -> None:

@@ -114,6 +114,7 @@ class Signals:
     def tell_native_timer(self) -> None:
         """Says how long a fatal signal may wait for the GIL. Call when the saves have changed."""
         limit = self._limit + max((block.remaining() for block in self._saves.blocks()), default=0)
+        _core.note_saves(not self._saves.is_empty() or bool(self._saves.blocks()))
         if self._saves.is_empty():
             limit = min(limit, timing.SIGNAL_WITHOUT_PYTHON)
         for number in self.chained:

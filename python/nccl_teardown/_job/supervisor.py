@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -20,10 +21,13 @@ from .._torch.calls import Activity
 from .._world.inquiry import Inquiry
 from .._world.progress import Progress, ProgressMeter, awaits_peer
 from .._world.world import World
+from .briefing import brief_deputy
+from .hangs import HangWatch
 from .options import Options
 from .policy import Situation, State, Step, decide
 from .process import Process
 from .shutdown import stop_process
+from .status_server import StatusServer
 
 
 def log_traceback(
@@ -42,10 +46,28 @@ def supervise(process: Process) -> None:
         process.context.changed.ring()
 
 
+def watch_programs_end(process: Process) -> None:
+    def ended(code: int | None) -> None:
+        process.program_ended.set(None)
+        supervise(process)
+
+    if process.watches_programs_end.set(None):
+        process.context.system.when_main_thread_ends(ended)
+
+
+def _watched_options(process: Process) -> Options | None:
+    """Those of whoever is in charge, or was last in a process that has yet to exit."""
+    if process.is_finalizing or not (process.may_be_rank() or process.place):
+        return None
+    return process.options or (
+        process.last_options if process.program_ended.is_set and process.place else None
+    )
+
+
 def _is_needed(process: Process) -> bool:
     world, is_guarded = process.latest_world, process.options is not None and process.may_be_rank()
     has_duty = is_guarded or process.watchdog.has_backends() or process.signals.chained
-    return bool(has_duty or (world is not None and world.is_monitored))
+    return bool(has_duty or _watched_options(process) or (world is not None and world.is_monitored))
 
 
 def _rank_of(world: World | None) -> int | None:
@@ -96,6 +118,7 @@ class Supervisor:
         self._process, self._context, self._clock = process, process.context, process.clock
         self._meter, self._search = ProgressMeter(process.context), _CycleSearch(process.clock)
         self._shown: object = None  # Stands for the exception that has been logged.
+        self._hangs, self._status = HangWatch(process), StatusServer(process)
         self._holding: list[str] = []
         self._reported: object = None  # Stands for what the report files hold.
 
@@ -110,10 +133,29 @@ class Supervisor:
                     0 < process.exit.failed_for() < timing.STANDSTILL
                 ):  # The launcher is about to signal.
                     pause = timing.LONGEST_POLL
+                with contextlib.suppress(Exception):  # As in a look.
+                    self._be_reachable(pause)
                 self._context.changed.sleep(pause)
         finally:
+            self._hangs.forget()
+            self._context.system.withdraw_brief()
+            process.close_status_socket()
             process.supervisors.clear()
         supervise(process)  # Somebody may have needed it since the last look.
+
+    def _be_reachable(self, pause: float) -> None:
+        """For `nccl-teardown status`, and through a deputy if this thread cannot run again."""
+        process, world, options = (
+            self._process,
+            self._process.latest_world,
+            _watched_options(self._process),
+        )
+        taker = None if options is None else process.evidence_taker()
+        self._status.look(world, taker)
+        if options is None or taker is None or process.exit.has_begun.is_set:
+            self._context.system.withdraw_brief()
+        else:
+            brief_deputy(process, world, taker, options, pause)
 
     def _look_safely(self) -> bool:
         """Returns whether nothing is amiss."""
@@ -121,8 +163,10 @@ class Supervisor:
             world = self._process.latest_world
             self._follow_events(world)
             situation = self._observe(world)
+            if _watched_options(self._process) and (taker := self._process.evidence_taker()):
+                situation = self._hangs.observe(situation, taker)
             if (step := decide(situation)) is not Step.GO_ON:
-                self._take(step, world)
+                self._take(step, world, situation)
             return self._search.reason is None
         except Exception as error:  # Other threads change torch's registries under it.
             log(logging.DEBUG, None, f"could not look at this rank: {describe(error)}")
@@ -148,7 +192,8 @@ class Supervisor:
 
     def _report(self, world: World | None, holding: list[str]) -> None:
         """Writes what is new, for a rank that is killed later."""
-        process, news = self._process, ((world and world.inquiries.findings) or 0, holding)
+        process, epoch = self._process, world and world.peers and world.peers.member.epoch
+        news = (world and world.inquiries.findings) or 0, holding, process.hang_warning, epoch
         if news == self._reported or not any(news):
             return
         self._reported = news
@@ -191,7 +236,7 @@ class Supervisor:
         is_live = is_guarded and world is not None and not world.stop.has_failed
         now = Situation(
             state,
-            options=process.options or Options(),
+            options=process.options or _watched_options(process) or Options(),
             has_job=bool(process.jobs),
             has_fatal_signal=self._context.hurry.fatal_notice is not None,
             broken_for=None if breakage is None else self._clock.now() - breakage.at,
@@ -250,14 +295,17 @@ class Supervisor:
         return dataclasses.replace(
             now,
             peer_failed_for=exit_.failed_for(),
+            peer_timed_out=bool(cause and cause.timed_out),
             is_overdue=bool(cause and cause.timed_out) and is_awaited,
             launcher_is_due=exit_.is_awaited_by_launcher()
             and not self._process.signals.has_own_handler(),
         )
 
-    def _take(self, step: Step, world: World | None) -> None:
+    def _take(self, step: Step, world: World | None, now: Situation) -> None:
         if step.name.startswith("EXIT"):
-            self._stop(step, world)
+            self._stop(step, world, now)
+        elif step is Step.LOOK_FOR_HANG and (taker := self._process.evidence_taker()):
+            self._hangs.ask(now, world, taker)
         elif world is None:
             return
         elif step is Step.ASK_PEERS:
@@ -278,7 +326,7 @@ class Supervisor:
             self._shown = id(handled)
             log_traceback(_rank_of(world), handled, why, logging.WARNING)
 
-    def _stop(self, step: Step, world: World | None) -> None:
+    def _stop(self, step: Step, world: World | None, now: Situation) -> None:
         process, exit_, cause = self._process, self._process.exit, None
         error: BaseException | None = None if world is None else world.failure_elsewhere()
         if step is Step.EXIT_BY_SIGNAL and (notice := self._context.hurry.fatal_notice):
@@ -296,7 +344,7 @@ class Supervisor:
             self._show_handled(world, "blocked while handling this exception, in a deadlock")
             exit_.note(program=exit_code(error := handled))
         else:
-            cause = self._cause(step, world)
+            cause = self._cause(step, world, now)
             error = as_error(cause, _rank_of(world)) if error is None and cause else error
             exit_.note(ending=1)
         if exit_.has_begun.set(None):
@@ -306,8 +354,10 @@ class Supervisor:
             if BackgroundCall(self._clock, "exit", stop).error:
                 stop()
 
-    def _cause(self, step: Step, world: World | None) -> Cause | None:
+    def _cause(self, step: Step, world: World | None, now: Situation) -> Cause | None:
         rank, breakage = _rank_of(world), self._process.watchdog.breakage()
+        if step is Step.EXIT_AFTER_HANG and (taker := self._process.evidence_taker()):
+            return self._hangs.give_up(now, taker)
         if step is Step.EXIT_AFTER_ERROR and breakage is not None:
             return Cause(
                 Reason.ERROR, breakage.cause.detail, rank, timed_out=breakage.cause.timed_out

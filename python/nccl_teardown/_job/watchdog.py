@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from dataclasses import dataclass
 
 from .._base import timing
@@ -56,6 +57,10 @@ class Watchdog:
 
     def has_backends(self) -> bool:
         return bool(self._watched)
+
+    def timeout_of(self, backends: list[Backend]) -> float:
+        watched = filter(None, (self._watched.get(id(backend)) for backend in backends))
+        return max((quiet.timeout() for quiet, _ in watched), default=math.inf)
 
     def warn_if_late(self, rank: int) -> None:
         torch = self._context.torch

@@ -18,6 +18,7 @@ from .._job.ending import end
 from .._job.process import Process
 from .._report import Outcome, Reason, Report, Result, log
 from .._teardown.request import Request, Users
+from .lookout import Lookout
 from .targets import Targets
 
 _GRAPH = "a live CUDA graph may hold a communicator, whose free goes on once that graph is reset"
@@ -27,8 +28,10 @@ class Abort:
     """The blocks whose fate it is share it. One thread adds their targets and starts it. Any thread
     may call the rest, of which only `report` blocks."""
 
-    def __init__(self, process: Process, cause: Cause, timeout: float) -> None:
-        self._process, self._clock = process, process.clock
+    def __init__(
+        self, process: Process, cause: Cause, timeout: float, lookout: Lookout | None
+    ) -> None:
+        self._process, self._clock, self._lookout = process, process.clock, lookout
         self.cause, self._timeout, self.began = cause, timeout, process.clock.now()
         self._users, self._left = Users(), set[int]()
         self._groups: dict[Any, str] = {}
@@ -101,6 +104,8 @@ class Abort:
             report = self._of_groups()
             results = [*map(self._with_cause, report.results), *(c.result() for c in closings)]
             seconds = self._clock.now() - self.began
+            if self._lookout is not None:
+                report = dataclasses.replace(report, diagnosis=self._lookout.diagnosis())
             self._report.set(
                 dataclasses.replace(
                     report, results=results, seconds=seconds, notes=report.notes + notes

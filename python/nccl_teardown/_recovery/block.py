@@ -14,6 +14,7 @@ from .._errors import NcclError, PeerFailedError, describe
 from .._job.process import Process
 from .._report import AbortedError, Reason
 from .abort import Abort
+from .lookout import Lookout
 from .targets import Targets
 from .work import Work
 
@@ -44,6 +45,7 @@ class Block:
         self.fate: Latch[Abort | None] = Latch()
         self._outer: Block | None = self._blocks.innermost.get()
         self._has_left = False
+        self._lookout: Lookout | None = None
         self._in_use = 0
 
     def uses(self, target: object) -> bool:
@@ -150,10 +152,15 @@ class Block:
                 self.abort(around.cause)
         elif (cause := self.targets.trouble()) is not None:
             self.abort(cause)
+        elif self._lookout is None and self.deadline.remaining() <= self._lookout_lead():
+            self._lookout = Lookout(self._process, self.targets)
+
+    def _lookout_lead(self) -> float:
+        return min(timing.LOOKOUT, max(self._seconds / 4, timing.BLOCK_LOOK))
 
     def abort(self, cause: Cause) -> None:
         """Also ends the open blocks that share a target, and so on. Never blocks."""
-        abort = Abort(self._process, cause, self._timeout)
+        abort = Abort(self._process, cause, self._timeout, self._lookout)
         if not self.fate.set(abort):
             return
         doomed = [self]

@@ -49,7 +49,7 @@ class Membership:
         self._epoch: str | None = None
         self._attends = True
         self._counted = False  # Whether the store's count of expected ranks includes this one.
-        self._has_left = False
+        self._has_left = self._is_deputy = False
         self._news: News | None = None
         self._stale: list[list[str]] = []
         self._last_turn: Latch[None] | None = None
@@ -81,6 +81,8 @@ class Membership:
     def join(self) -> str:
         """Takes this rank's seat. Call it again to follow the peers to a newer epoch, and to bring
         the store into line with `attend`."""
+        if self._is_deputy and self._epoch:
+            return self._epoch
         with self._turn():
             epoch = self._pointed_at()
             while epoch != self._epoch:
@@ -94,6 +96,11 @@ class Membership:
                     epoch = self._epoch
             self._update_count()
             return epoch
+
+    def resume(self, epoch: str, unread: int) -> None:
+        """For a deputy, whose rank has taken the seat and has read so much of the news."""
+        self._is_deputy, self.label, self._epoch = True, b"", epoch
+        self._news = News(self.clock, self.client, epoch, unread)
 
     def _pointed_at(self) -> str:
         epoch = self.client.put_once(self._pointer, _new_epoch())

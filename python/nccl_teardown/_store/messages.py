@@ -133,9 +133,9 @@ class News:
     Only the last _KEPT are kept, and one more key holds the number of the first of those.
     """
 
-    def __init__(self, clock: Clock, client: StoreClient, epoch: str) -> None:
+    def __init__(self, clock: Clock, client: StoreClient, epoch: str, unread: int = 0) -> None:
         self._clock, self._client, self._epoch = clock, client, epoch
-        self._unread = 0
+        self._unread = unread
         self._renewal = clock.after(0)
         self._final = Latch[tuple[int, Message]]()  # With its index.
         self._posting: Latch[None] | None = None
@@ -146,6 +146,10 @@ class News:
     @property
     def is_over(self) -> bool:
         return self._final.is_set
+
+    @property
+    def unread(self) -> int:
+        return self._unread
 
     def renewal(self) -> Deadline:
         """When WAITING is worth posting again. Every monitor reads each post, so the waiting ranks

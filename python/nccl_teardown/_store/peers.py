@@ -7,6 +7,7 @@ import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import Any
 
 from .._base import timing
 from .._base.background_call import BackgroundCall
@@ -62,6 +63,17 @@ class Peers:
         self._leaving = Latch[BackgroundCall[None]]()
         self._closing = Latch[BackgroundCall[None]]()
         self._news_is_closed = False
+
+    def seat(self) -> dict[str, Any] | None:
+        """What a deputy needs to act for this rank, if it can. Never blocks."""
+        with contextlib.suppress(ConnectionError):
+            if (epoch := self.member.epoch) and (store := self._client.store.to_dict()):
+                return store | {"epoch": epoch, "unread": self.member.news.unread}
+        return None
+
+    def drop_connection(self) -> None:
+        """For a deputy, which leaves the seat as it is."""
+        self._client.close()
 
     # Ballots.
 

@@ -135,5 +135,7 @@ class Explainer:
         if self._inquiry is None:
             return None
         answer = self._inquiry.wait(hurry, end.remaining())
+        if answer is not None and answer.finding.diagnosis.culprits and not self._whole_world:
+            inquiries.evidence.note_teardown(answer.finding.diagnosis)
         own = inquiries.diagnosis() if self._whole_world else None
         return own or (None if answer is None else answer.finding.diagnosis)

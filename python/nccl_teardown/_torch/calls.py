@@ -23,7 +23,11 @@ class Activity(enum.Enum):
 
 
 def _native_activity(thread: int) -> Activity:
-    stack = _core.native_stack(thread)
+    return activity_in(_core.native_stack(thread))
+
+
+def activity_in(stack: list[tuple[str, str]]) -> Activity:
+    """`stack` has the library and the symbol of each native frame."""
     if any(library.startswith(_DEVICE_LIBRARIES) for library, _ in stack):
         return Activity.DEVICE
     symbols = " ".join(symbol for _, symbol in stack)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import json
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -12,11 +14,12 @@ from typing import Any
 from .. import _core
 from .._base import threads, timing
 from . import registries
-from .libraries import gpu_library
+from .libraries import gpu_library, path_of
 from .registries import native
 from .target import Kind, Target
 
 Entry = dict[str, Any]
+_GROUPS_TOLD = 64
 
 
 def _classic_dump(only_active: bool, entries: bool = True) -> bytes | str:
@@ -56,6 +59,14 @@ def finished_counts(*, nccl: bool) -> tuple[str, ...]:
     return tuple(counts)
 
 
+def stillness() -> tuple[float, float, float]:
+    """The seconds since an NCCL operation and a Gloo one last finished, and those for which NCCL
+    has had unfinished work meanwhile. Call only with a world, since a recorder reads its variables
+    when it is first used."""
+    gpu = gpu_library() if sys.modules["torch"].cuda.is_initialized() else ""
+    return _core.stillness(path_of("libtorch_cpu.so"), gpu)
+
+
 def _without_batches(entries: list[Entry]) -> list[Entry]:
     """On the classic backend the sends and receives of a batch never complete. One more entry, with
     the last one's op_id, stands for them all. This gives them its state, and leaves it out."""
@@ -90,9 +101,16 @@ class Records:
     torch keeps the entries of a group that is gone, and a later group can have its name.
     """
 
-    def __init__(self) -> None:
-        self._world_ended = 0
-        self._group_ended: dict[str, int] = {}
+    def __init__(self, world_ended: int = 0, group_ended: dict[str, int] | None = None) -> None:
+        self._world_ended, self._group_ended = world_ended, group_ended or {}
+
+    def to_dict(self) -> dict[str, Any]:
+        """The arguments that make a copy, which knows only the latest groups that have ended."""
+        latest = itertools.islice(reversed(self._group_ended.copy().items()), _GROUPS_TOLD)
+        return {"world_ended": self._world_ended, "group_ended": dict(latest)}
+
+    def has_ended(self, name: str) -> bool:
+        return name in self._group_ended
 
     def forget(self, names: Iterable[str]) -> None:
         self._group_ended.update(dict.fromkeys(names, time.time_ns()))
@@ -107,7 +125,11 @@ class Records:
     def history(self, *, nccl: bool) -> tuple[list[Entry], bool]:
         """The entries of the groups that exist, and whether none has been overwritten. Can block
         for ever."""
-        lists = [found for dump in _dumps(nccl) if (found := _entries(dump, only_active=False))]
+        return self.current([_entries(dump, only_active=False) for dump in _dumps(nccl)])
+
+    def current(self, dumped: list[list[Entry]]) -> tuple[list[Entry], bool]:
+        """The same, from the entries of each recorder."""
+        lists = list(filter(None, dumped))
         whole = bool(lists) and not any(e[0]["record_id"] and self._is_current(e[0]) for e in lists)
         entries = [entry for found in lists for entry in _without_batches(found)]
         return list(filter(self._is_current, entries)), whole

@@ -20,6 +20,11 @@ def communicator_of(backend: Backend) -> int:
     return 0 if native is None else native.communicator()
 
 
+def handles_of(backends: Sequence[Backend]) -> list[int]:
+    """Can block for ever."""
+    return [handle for b in backends if Kind.of(b).is_nccl and (handle := communicator_of(b))]
+
+
 def _is_blocking(backend: Backend) -> bool:
     """A non-blocking revoke leaves a job that only a poll may reap, and torch does the polling."""
     config = getattr(getattr(backend, "options", None), "config", None)

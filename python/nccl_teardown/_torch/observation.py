@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import math
 import re
+import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from types import FrameType
+from typing import Any
 
-from .._diagnosis.evidence import GroupState, Operation
+from .._base import threads
+from .._base.ranks import pack
+from .._diagnosis.evidence import ALL, GroupState, Operation
 from . import registries
 from .flight_recorder import Entry, Records
-from .target import Kind, Target
+from .target import Kind, Target, key_of
 
 _PEER = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
 _RECENT, _PENDING, _PEERS = 3, 8, 16  # How many of each are kept for a group.
+_MAKE_GROUPS = ("init_process_group", "new_group")
+_DDP_SETUP, _LOADER = "torch.distributed.utils", "torch.utils.data.dataloader"
 _RECENT_GROUPS = 4  # Finished operations are kept only for the groups that were used last.
 
 
@@ -24,42 +31,58 @@ def _key(target: Target, kind: Kind) -> str:
     return target.key + ("" if kind.is_nccl or not target.uses_nccl else "-gloo")
 
 
-def _operation(entry: Entry, target: Target, kind: Kind, number: int, now: int) -> Operation:
+def _side_thread(entry: Entry) -> str:
+    """The name of the thread that started it, if that is one of the program's but the main one."""
+    others = (t for t in threads.of_program() if t is not threading.main_thread())
+    return next((t.name[:60] for t in others if str(t.ident) == entry.get("thread_id")), "")
+
+
+def _operation(
+    entry: Entry, in_order: Sequence[int], kind: Kind, number: int, now: int
+) -> Operation:
     name, peer = str(entry.get("profiling_name", "")).partition(":")[2], -1
     if match := _PEER.match(name):
-        in_order, index = registries.ranks_of(target.group), int(match[2])
+        index = int(match[2])
         name, number, peer = match[1], 0, in_order[index] if index < len(in_order) else -1
     done = entry["retired"] if kind is Kind.GLOO else entry["state"] == "completed"
     age = round((now - entry["time_created_ns"]) / 1e9, 2)
     timed_out = age * 1000 >= entry.get("timeout_ms", 1e18) > 0
     sizes = str(entry.get("input_sizes", ""))[1:-1][:60]
-    return Operation(number, name[:40], sizes, peer, age, bool(done), timed_out)
+    thread = "" if done else _side_thread(entry)
+    return Operation(number, name[:40], sizes, peer, age, bool(done), timed_out, thread)
 
 
 def _state(
-    target: Target, kind: Kind, started: int, entries: list[Entry], *, whole: bool, idle: bool
+    group: GroupState,
+    in_order: Sequence[int],
+    kind: Kind,
+    entries: list[Entry],
+    *,
+    whole: bool,
+    idle: bool = False,
+    renumber: bool = False,
 ) -> GroupState:
+    """Fills `group` in. If that has no count of its collectives, the entries give one."""
+    started = group.started
     now, operations, count = time.time_ns(), [], 0
     traffic = Counter[tuple[int, str]]()
     for entry in entries:
         count += not entry["is_p2p"]
-        # Before torch 2.16, Gloo numbers its collectives together with its sends and receives.
-        renumber = kind is Kind.GLOO and not registries.records_gloo_sends()
         number = (count if whole else 0) if renumber else entry["collective_seq_id"]
-        operation = _operation(entry, target, kind, number, now)
+        operation = _operation(entry, in_order, kind, number, now)
         if kind.is_nccl and idle:  # The record lags.
             operation = operation._replace(done=True)
         operations.append(operation)
         traffic[operation.peer, operation.name] += 1
     collectives = [op for op in operations if op.peer < 0]
-    if kind is Kind.GLOO:
+    if kind is Kind.GLOO or started < 0:
         started = collectives[-1].number or -1 if collectives else 0 if whole else -1
     peers = sorted({peer for peer, _ in traffic if peer >= 0})
     rows = tuple((peer, traffic[peer, "send"], traffic[peer, "recv"]) for peer in peers)
     kept = [op for op in collectives if op.done][-_RECENT:]
     kept += [op for op in operations if not op.done][:_PENDING]
     known = rows if whole and len(rows) <= _PEERS else None
-    return GroupState(_key(target, kind), target.label, target.members, started, tuple(kept), known)
+    return group._replace(started=started, operations=tuple(kept), traffic=known)
 
 
 def group_states(
@@ -84,30 +107,67 @@ def group_states(
                 started = int(backend._get_sequence_number_for_group())
             has_work, recorded = has_work or started > 0, recorded or bool(entries)
             whole = by_backend[kind.is_nccl][1]
-            states.append(_state(target, kind, started, entries, whole=whole, idle=idle))
+            group = GroupState(_key(target, kind), target.label, target.members, started)
+            in_order = registries.ranks_of(target.group) if entries else ()
+            # Before torch 2.16, Gloo numbers its collectives together with its sends and receives.
+            renumber = kind is Kind.GLOO and not registries.records_gloo_sends()
+            states.append(
+                _state(group, in_order, kind, entries, whole=whole, idle=idle, renumber=renumber)
+            )
+    return _busiest_first(states), recorded or not has_work
+
+
+def states_on_record(
+    records: Records, nccl: list[dict[str, Any]], gloo: dict[str, Any], rank: int
+) -> tuple[list[GroupState], bool]:
+    """The same from the recorders' dumps alone, for a process that has no torch."""
+    states, on_nccl = [], {name for dump in nccl for name in dump.get("pg_config", {})}
+    for kind, dumps in ((Kind.NCCL, nccl), (Kind.GLOO, [gloo])):
+        entries, whole = records.current([dump.get("entries", []) for dump in dumps])
+        configs = {n: c for dump in dumps for n, c in dump.get("pg_config", {}).items()}
+        for name, config in configs.items():
+            in_order = json.loads(config["ranks"])
+            own = [entry for entry in entries if entry["process_group"][0] == name]
+            if len(in_order) > 1 and rank in in_order and (own or not records.has_ended(name)):
+                ranks, label = sorted(in_order), registries.described_as(config["desc"]) or name
+                key = key_of(name, ranks) + "-gloo" * (kind is Kind.GLOO and name in on_nccl)
+                group = GroupState(key, label, pack(ranks))
+                states.append(_state(group, in_order, kind, own, whole=whole))
+    return _busiest_first(states), bool(states)
+
+
+def _busiest_first(states: list[GroupState]) -> list[GroupState]:
     states.sort(key=lambda s: min((op.age * op.done for op in s.operations), default=math.inf))
     for index, state in enumerate(states[_RECENT_GROUPS:], _RECENT_GROUPS):
         states[index] = state._replace(operations=tuple(o for o in state.operations if not o.done))
-    return states, recorded or not has_work
+    return states
 
 
-def call_in(frames: Sequence[FrameType], targets: Sequence[Target]) -> tuple[str, str, int]:
-    """The function of torch.distributed in which `frames` end, its group's key, and its peer."""
-    inside = []
+def call_in(frames: Sequence[FrameType], targets: Sequence[Target]) -> dict[str, Any]:
+    """The fields of Evidence that say in which call to torch `frames` end."""
+    inside: list[FrameType] = []
     for frame in reversed(frames):
         module = str(frame.f_globals.get("__name__"))
-        if not module.startswith("torch.distributed"):
+        if not module.startswith("torch.distributed") and not (
+            inside and module.startswith("nccl_teardown.")
+        ):
             break
-        inside += [frame] * registries.is_communicating(module)
+        is_ddps = module == _DDP_SETUP and "process_group" in frame.f_code.co_varnames
+        inside += [frame] * (registries.is_communicating(module) or is_ddps)
     if not inside:
-        return "", "", -1
+        return {"call": "", "loader_worker": _awaited_worker(frames)}
     names, function = inside[-1].f_locals, inside[-1].f_code.co_name
-    if "group" not in names:  # As in new_group, which may need any rank.
-        return function, "", -1
-    group = names["group"] if registries.is_group(names["group"]) else registries.world()
-    target = next((target for target in targets if target.group is group), None)
-    if target is None:
-        return function, "", -1
+    found: dict[str, Any] = {"call": function}
+    if function in _MAKE_GROUPS:
+        with contextlib.suppress(TypeError, ValueError):
+            listed = names.get("ranks")
+            found["call_members"] = ALL if listed is None else pack(sorted(map(int, listed)))
+    if "group" not in names and "process_group" not in names:
+        return found
+    group = names.get("group", names.get("process_group"))
+    group = group if registries.is_group(group) else registries.world()
+    if (target := next((target for target in targets if target.group is group), None)) is None:
+        return found
     peer = -1
     if function.removeprefix("i").startswith(("send", "recv")):
         members = registries.ranks_of(group)
@@ -116,6 +176,17 @@ def call_in(frames: Sequence[FrameType], targets: Sequence[Target]) -> tuple[str
                 peer = members[within]
             peer = names[name] if isinstance(names.get(name), int) else peer
         if peer < 0:  # From any rank.
-            return function, "", -1
+            return found
     on_cpu = getattr(names.get("tensor"), "is_cpu", function == "monitored_barrier")
-    return function, _key(target, Kind.GLOO if on_cpu else Kind.NCCL), peer
+    key = _key(target, Kind.GLOO if on_cpu else Kind.NCCL)
+    return found | {"call_group": key, "call_peer": peer}
+
+
+def _awaited_worker(frames: Sequence[FrameType]) -> int:
+    """The process whose batch a DataLoader is waiting for, or 0."""
+    for frame in frames:
+        if frame.f_globals.get("__name__") == _LOADER and frame.f_code.co_name == "_get_data":
+            with contextlib.suppress(AttributeError, LookupError, TypeError):
+                loader = frame.f_locals["self"]
+                return int(loader._workers[loader._task_info[loader._rcvd_idx][0]].pid)
+    return 0

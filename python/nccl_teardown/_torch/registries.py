@@ -132,7 +132,11 @@ def records_gloo_sends() -> bool:
 
 def description_of(group: Group) -> str:
     """A DeviceMesh describes each of its groups by its dimension."""
-    described = str(getattr(group, "group_desc", "") or "").removeprefix("mesh_")
+    return described_as(str(getattr(group, "group_desc", "") or ""))
+
+
+def described_as(text: str) -> str:
+    described = text.removeprefix("mesh_")
     return {"undefined": "", "default_pg": "world"}.get(described, described)
 
 

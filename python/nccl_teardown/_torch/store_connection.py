@@ -82,6 +82,10 @@ class Connection:
         with self._turn():
             pass
 
+    def fileno(self) -> int:
+        """-1 while there is no socket. It is readable once a wait has been met."""
+        return -1 if (used := self._socket) is None else used.fileno()
+
     def close(self) -> None:
         self._is_closed = True
         if self._lock.acquire(blocking=False):  # Otherwise the holder does it.

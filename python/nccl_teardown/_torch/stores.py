@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
 import resource
 import weakref
 from datetime import timedelta
+from typing import Any
 
 from .. import _core
-from .._base import tcp, timing
+from .._base import launchers, tcp, timing
 from .._base.clock import Clock, Latch
 from . import registries
 from .libraries import path_of
@@ -121,10 +121,10 @@ class WorldStore:
         self.path: str | None = base.path if isinstance(base, dist.FileStore) else None
         self._file = _file_id(self.path)
         # The same on all ranks, and known without a request.
-        place = self._address or self.path or os.getpid()
-        self.job_name = hashlib.blake2b(repr(place).encode(), digest_size=8).hexdigest()
+        self.job_name = launchers.job_name(self._address or self.path or os.getpid())
         # torchrun's agent outlives its ranks, unless it has failed or been killed.
         self.is_launchers = _is_launchers(base)
+        self._is_hosted_here: bool | None = None
 
     @classmethod
     def of(cls, world: Group) -> WorldStore | None:
@@ -188,3 +188,38 @@ class WorldStore:
     def close(self) -> None:
         """Ends the waits."""
         self._connection.close()
+
+    def to_dict(self) -> dict[str, Any] | None:
+        """For a BareStore. None unless it has a connection of ours."""
+        if not self.can_wait:
+            return None
+        if self._is_hosted_here is None:
+            self._is_hosted_here = self.is_hosted_here()
+        names = ("_address", "prefix", "job_name", "is_launchers", "_is_hosted_here")
+        return {name: getattr(self, name) for name in names} | {"socket": self._connection.fileno()}
+
+
+class BareStore(WorldStore):
+    """Another process's WorldStore, for one that has no torch."""
+
+    def __init__(self, described: dict[str, Any], ranks: int) -> None:
+        self.prefix, self.job_name = described["prefix"], described["job_name"]
+        self.is_launchers, self._is_hosted_here = (
+            described["is_launchers"],
+            described["_is_hosted_here"],
+        )
+        self._address = described["_address"][0], described["_address"][1]
+        self._connection = Connection(self._address, ranks)
+
+    @property
+    def can_wait(self) -> bool:
+        return True
+
+    def is_hosted_here(self) -> bool:
+        return bool(self._is_hosted_here)
+
+    def let_torch_connect_first(self, unless: Latch[None]) -> list[str]:
+        return []
+
+    def keys(self, prefix: str | None = None) -> Store:
+        return Keys(self._connection, prefix or self.prefix or "")

@@ -35,6 +35,10 @@ class Kind(enum.Enum):
         return self in (Kind.NCCL, Kind.NCCL2)
 
 
+def key_of(name: str, sorted_ranks: list[int]) -> str:
+    return hashlib.blake2b(repr((name, sorted_ranks)).encode(), digest_size=10).hexdigest()
+
+
 @dataclass(eq=False)
 class Target:
     """`key` is the same on all members, and differs between siblings that share a name."""
@@ -54,7 +58,7 @@ class Target:
     def of(cls, group: Group, mode: str) -> Target:
         name, ranks = registries.name_of(group), sorted(registries.ranks_of(group))
         is_registered = registries.is_registered(group)
-        key = hashlib.blake2b(repr((name, ranks)).encode(), digest_size=10).hexdigest()
+        key = key_of(name, ranks)
         backends = [(Kind.of(backend), backend) for backend in registries.backends_of(group)]
         backends = backends or [(Kind.OTHER, group)]
         more = (stores.has_own_store(group), registries.description_of(group), is_registered)

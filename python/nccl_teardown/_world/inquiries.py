@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import hashlib
 import logging
 import re
 from collections.abc import Collection
 from typing import Any
 
 from .._base import timing
+from .._base.background_call import BackgroundCall
+from .._base.clock import Deadline, Latch
 from .._base.stop import Cause
 from .._context import Context
-from .._diagnosis.analysis import of_error
+from .._diagnosis import exceptions, wording
+from .._diagnosis.evidence import Absence
 from .._report import Diagnosis, DiagnosisKind, log
 from .._store.peers import Peers
+from . import survey
 from .evidence import EvidenceTaker
 from .inquiry import Inquiry, Question
 
 _END = "end"  # The one inquiry into how the world ends.
-_NUMBERED = re.compile(r"(stall|group)-(\d{1,9})", re.ASCII)
-
-
-def _is_stall(question: Question) -> bool:
-    """Such a wait may be harmless, so its inquiry leaves no trace."""
-    return question.name.startswith("stall")
+_NUMBERED = re.compile(r"(stall|hang|group)-(\d{1,9})", re.ASCII)
 
 
 class Inquiries:
@@ -38,13 +39,17 @@ class Inquiries:
         self._by_name: dict[str, Inquiry] = {}
         self._latest: Inquiry | None = None  # Of the numbered ones.
         self._of_error: dict[None, Diagnosis] = {}
+        self._comparison = Latch[
+            BackgroundCall[None] | None
+        ]()  # Of this rank's error with others'.
+        self._survey: tuple[BackgroundCall[tuple[list[bytes], Absence]], Deadline] | None = None
 
     def _open(self, question: Question, *, alone: bool = False, **known: Any) -> Inquiry:
         member = None if alone or self._peers is None else self._peers.member
 
         def take() -> Any:
             deadline = self._clock.after(timing.EVIDENCE_LIMIT)
-            return self.evidence.take(deadline, is_stall=_is_stall(question), **known)
+            return self.evidence.take(deadline, is_stall=question.is_live, **known)
 
         inquiry = Inquiry(self._clock, member, question, take, self._answered)
         if (first := self._by_name.setdefault(question.name, inquiry)) is inquiry:
@@ -53,10 +58,10 @@ class Inquiries:
 
     def _answered(self, inquiry: Inquiry) -> None:
         answer = inquiry.answer.value
-        is_news = not (_is_stall(inquiry.question) or self._of_error)
+        is_news = not (inquiry.question.is_live or self._of_error)
         if answer is not None and answer.is_own and is_news:
             self._log(answer.finding.diagnosis)
-        self.findings += not _is_stall(inquiry.question)
+        self.findings += not inquiry.question.is_live
         self._context.changed.ring()
 
     def _log(self, diagnosis: Diagnosis) -> None:
@@ -71,7 +76,8 @@ class Inquiries:
         yet be caught is not kept as the world's diagnosis."""
         if not cause.origin or cause.rank is None:
             return None
-        diagnosis = of_error(cause.rank, cause.origin, cause.operation or cause.detail)
+        who = wording.who([cause.rank], {cause.rank: cause.origin})
+        diagnosis = exceptions.of_error(who, [cause.rank], cause.operation or cause.detail)
         if not cause.is_provisional and self._of_error.setdefault(None, diagnosis) is diagnosis:
             # No error in taking evidence may keep the caller from its abort.
             with contextlib.suppress(Exception):
@@ -81,6 +87,44 @@ class Inquiries:
             self.findings += 1
             self._context.changed.ring()
         return self._of_error.get(None, diagnosis)
+
+    def about_own_error(self, cause: Cause, *, alone: bool) -> None:
+        """Call when this rank fails with an error that is a cause, also if a peer's came first."""
+        if self._comparison.is_set:
+            return
+        with contextlib.suppress(Exception):
+            self.evidence.take(self._clock.after(0), brief=True)
+        compare = functools.partial(self._compare_errors, cause.operation or cause.detail)
+        self._comparison.set(None if alone else BackgroundCall(self._clock, "compare", compare))
+
+    def _compare_errors(self, error: str) -> None:
+        """Counts the ranks that have raised the same, for as long as more come."""
+        assert self._peers is not None
+        member, text = self._peers.member, exceptions.signature(error).encode(errors="replace")
+        key = f"failure/alike/{hashlib.blake2b(text, digest_size=8).hexdigest()}"
+        own, pause = member.count(key, 1), timing.crowd(member.size)
+        before, count = 0, own
+        while before < count < member.size:
+            self._clock.after(timing.ERROR_SPREAD + pause).wait()
+            before, count = count, member.count(key)
+        if count >= member.size:
+            self._of_error[None] = exceptions.of_common_error("every rank", error)
+            if own == member.size:
+                self._log(self._of_error[None])
+
+    def can_survey(self) -> bool:
+        peers = self._peers
+        is_open = peers is not None and peers.monitor.is_on and peers.member.verdict is None
+        return is_open and not (peers is None or peers.monitor.store_is_gone or self.of_end())
+
+    def survey(self) -> BackgroundCall[tuple[list[bytes], Absence]]:
+        """Shares one that is under way, or has just been."""
+        assert self._peers is not None
+        if (latest := self._survey) is None or latest[1].passed():
+            ask = functools.partial(survey.ask, self._peers.member)
+            call = BackgroundCall(self._clock, "survey", ask)
+            self._survey = latest = call, self._clock.after(timing.STATUS_REUSE)
+        return latest[0]
 
     def about_failure(self, cause: Cause, *, alone: bool) -> Inquiry | None:
         if self.about_error(cause):
@@ -105,9 +149,9 @@ class Inquiries:
         self._by_name.pop("own", None)
         return self._open(Question(_END if whole_world else "own"), alone=True, **known)
 
-    def about_stall(self, since: float) -> Inquiry:
+    def about_stall(self, since: float, kind: str = "stall") -> Inquiry:
         """For a rank that may be in a deadlock. Nothing is logged."""
-        return self._numbered("stall", since)
+        return self._numbered(kind, since)
 
     def _numbered(self, kind: str, since: float, **known: Any) -> Inquiry:
         """Shares the latest one, if that began after `since`."""
@@ -130,6 +174,9 @@ class Inquiries:
             self._open(Question(_END))
         elif _NUMBERED.fullmatch(name):
             self._join(Question(name))
+        elif survey.NAME.fullmatch(name) and self._peers is not None:
+            answer = functools.partial(survey.answer, self._peers.member, name, self.evidence)
+            BackgroundCall(self._clock, "survey", answer)
 
     # Results.
 
@@ -138,6 +185,9 @@ class Inquiries:
 
     def diagnosis(self, limit: float = 0.0) -> Diagnosis | None:
         """Of the world's end, if there is one within `limit` seconds."""
+        if limit and (comparison := self._comparison.value) is not None:
+            deadline = self._clock.after(min(limit, timing.POST_LIMIT))
+            self._context.hurry.wait(deadline, comparison.ended)
         if self._of_error or (inquiry := self.of_end()) is None:
             return self._of_error.get(None)
         answer = inquiry.wait(self._context.hurry, limit) if limit else inquiry.answer.value

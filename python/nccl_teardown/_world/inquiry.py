@@ -15,13 +15,13 @@ from .._base import ranks, timing
 from .._base.background_call import BackgroundCall
 from .._base.clock import Clock, Latch
 from .._base.stop import Cause, Hurry
-from .._diagnosis.analysis import Absence, Finding, analyse
-from .._diagnosis.evidence import MAX_BYTES, Evidence, read_lines
+from .._diagnosis.analysis import Finding, analyse
+from .._diagnosis.evidence import MAX_BYTES, Absence, Evidence, read_lines
 from .._report import Diagnosis, Reason
 from .._store.membership import EXPECTED, Membership
 from .._store.messages import Action
 
-_MOST_LOOKED_UP = 16  # Of the silent ranks, so many have their processes looked for.
+_MOST_LOOKED_UP = 128  # Of the silent ranks, so many have their processes looked for.
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,11 @@ class Question:
     among: Collection[int] | None = None
     asks: bool = False
     first: int | None = None
+
+    @property
+    def is_live(self) -> bool:
+        """Such a wait may be harmless, so its inquiry leaves no trace."""
+        return self.name.startswith(("stall", "hang"))
 
 
 class Inquiry:
@@ -85,7 +90,11 @@ class Inquiry:
 
     def _settle_alone(self) -> None:
         if not self.answer.is_set and (own := self.evidence.value) is not None:
-            self._settle(Answer(analyse([own], Absence(among=())), is_own=True))
+            self._settle(
+                Answer(
+                    analyse([own], Absence(among=(), is_live=self.question.is_live)), is_own=True
+                )
+            )
 
     def _run(self) -> None:
         self.evidence.set(own := self._take.pop()())
@@ -110,8 +119,11 @@ class Inquiry:
             member, patience, lambda _: member.client.wait_for(result, patience / 3)
         ):
             data = json.loads(member.client.get(result)[: 2 * MAX_BYTES])
-            stuck = ranks.unpack(data["stuck"]) if data["stuck"] else frozenset()
-            finding = Finding(Diagnosis.from_dict(data), stuck, data.get("nobody_works") is True)
+            stuck, awaited = (
+                ranks.unpack(data[n]) if data[n] else frozenset() for n in ("stuck", "awaited")
+            )
+            more = data["nobody_works"] is True, awaited, float(data["hung_for"])
+            finding = Finding(Diagnosis.from_dict(data), stuck, *more)
             self._settle(Answer(finding, is_own=False, is_shared=True))
 
     def _while_evidence_comes(
@@ -135,14 +147,30 @@ class Inquiry:
         if question.asks:
             member.post(Action.EXPLAIN, Cause(Reason.REQUESTED, question.name))
         expected = member.count(EXPECTED) if question.among is None else len(question.among)
-        self._while_evidence_comes(member, timing.EVIDENCE_PATIENCE, lambda n: n >= expected)
-        lines = member.client.get(member.key(self._key("evidence"))).splitlines()
-        found = {one.rank: one for one in read_lines(lines) if one.size == member.size}
+        found: dict[int, Evidence] = {}
+        counted = -1
+
+        def read(count: int) -> bool:
+            """A rank and its deputy may both have answered."""
+            nonlocal counted
+            if count != counted:
+                counted, text = count, member.client.get(member.key(self._key("evidence")))
+                found.update(
+                    (one.rank, one)
+                    for one in read_lines(text.splitlines())
+                    if one.size == member.size
+                )
+            return len(found) >= expected
+
+        patience = timing.EVIDENCE_PATIENCE
+        if not self._while_evidence_comes(member, patience, lambda n: n >= expected and read(n)):
+            read(-2)
         assert self.evidence.value is not None
         found[member.rank] = self.evidence.value
-        finding = analyse(found.values(), self._absence(member, found, expected))
+        finding = analyse(found.values(), absence_from(member, question, found, expected))
         shared = finding.diagnosis.to_dict() | {"stuck": ranks.pack(sorted(finding.stuck))}
-        shared["nobody_works"] = finding.nobody_works
+        shared |= {"nobody_works": finding.nobody_works, "hung_for": finding.hung_for}
+        shared["awaited"] = ranks.pack(sorted(finding.awaited))
         try:
             member.client.put_once(result, json.dumps(shared))
         finally:
@@ -150,17 +178,20 @@ class Inquiry:
         member.client.delete(member.key(self._key("evidence")))
         member.delete_later([self._key(name) for name in ("evidence", "count", "diagnosis")])
 
-    def _absence(self, member: Membership, found: Collection[int], expected: int) -> Absence:
-        asked = range(member.size) if self.question.among is None else self.question.among
-        dead, stopped, origins = [], [], {}
-        for rank in [rank for rank in asked if rank not in found][:_MOST_LOOKED_UP]:
-            seat = member.client.glance(member.key(f"seat/{rank}"))
-            if seat is None or member.client.has(member.key(f"left/{rank}")):
-                continue
+
+def absence_from(
+    member: Membership, question: Question, found: Collection[int], expected: int
+) -> Absence:
+    """**This can block for ever.**"""
+    asked = range(member.size) if question.among is None else question.among
+    dead, stopped, unjoined, origins = [], [], [], {}
+    for rank in [rank for rank in asked if rank not in found][:_MOST_LOOKED_UP]:
+        if (seat := member.client.glance(member.key(f"seat/{rank}"))) is None:
+            unjoined.append(rank)
+        elif not member.client.has(member.key(f"left/{rank}")):
             origins[rank] = seat.partition(b"|")[2][:100].decode("ascii", "replace")
             dead += [rank] * (member.system.is_running(seat) is False)
             stopped += [rank] * member.system.is_frozen(seat)
-        were_asked = self.question.among is None and expected == member.size
-        return Absence(
-            dead, stopped, origins, were_asked, self.question.first, among=self.question.among
-        )
+    were_asked = question.among is None and expected == member.size
+    more = {"among": question.among, "unjoined": unjoined, "is_live": question.is_live}
+    return Absence(dead, stopped, origins, were_asked, question.first, **more)  # type: ignore[arg-type]

@@ -102,3 +102,45 @@ def awaits_peer(
     call = BackgroundCall(context.clock, "read-records", read)
     context.clock.after(timing.DRAIN_LOOK).wait(call.ended)
     return peer is None if call.value is None else call.value
+
+
+class StallTimer:
+    """For how long nothing has moved, kept all the time and at next to no cost: it sends no signal,
+    and a native thread reads the counts. One thread looks, and any may read."""
+
+    def __init__(self, context: Context, *, has_world: bool) -> None:
+        self._clock, self._system, self._torch = context.clock, context.system, context.torch
+        self._has_world, self._steps = has_world, object()
+        self._began = self._moved = self._active = context.clock.now()
+        self._is_exiting = False
+
+    def look(self, thread: threading.Thread, *, is_exiting: bool) -> None:
+        steps, now = self._system.steps_of(thread, exactly=False), self._clock.now()
+        if steps != self._steps:
+            self._steps, self._moved = steps, now
+        if not (is_exiting and self._is_exiting):
+            self._active = now
+        self._is_exiting = is_exiting
+
+    def _stillness(self) -> tuple[float, float, float]:
+        unused = self._clock.now() - self._began
+        return self._torch.stillness() if self._has_world else (unused, unused, 0.0)
+
+    def has_pending_work(self) -> bool:
+        return self._stillness()[2] >= timing.HEARTBEAT
+
+    def idle_for(self) -> float:
+        return min(self._stillness()[:2])
+
+    def exiting_for(self) -> float:
+        return min(self._clock.now() - self._active, self.idle_for()) if self._is_exiting else 0.0
+
+    def waited(self, activity: Activity) -> float:
+        """Unfinished NCCL work counts whatever the thread does, as it does for torch's timeout."""
+        nccl, gloo, pending = self._stillness()
+        idle = {Activity.WORKING: 0.0, Activity.GLOO: gloo}.get(activity, nccl)
+        return max(pending, min(idle, self._clock.now() - self._moved))
+
+    def suspected(self) -> float:
+        """The most that `waited` can be."""
+        return max(map(self.waited, (Activity.GLOO, Activity.DEVICE)))

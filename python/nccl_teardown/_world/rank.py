@@ -16,6 +16,7 @@ from .._diagnosis.evidence import ENDING, FINISHED, SAVING, TRAINING
 from .._report import Report
 from .._torch.registries import Group
 from .._torch.target import Target
+from .progress import StallTimer
 
 _RESULTS_KEPT, _KEYS_KEPT = 256, 32
 
@@ -94,12 +95,16 @@ class TeardownLog:
 
 
 class LocalRank:
-    """Its World owns it. Any thread or signal handler may call. It keeps no group alive."""
+    """Its World owns it. Any thread or signal handler may call. It keeps no group alive.
 
-    def __init__(self, context: Context, group: Group) -> None:
-        self._torch, self._system, self._group = context.torch, context.system, weakref.ref(group)
-        self.rank: int = group.rank()
-        self.size: int = group.size()
+    The Process has one with no group, for the time before and after a world.
+    """
+
+    def __init__(self, context: Context, group: Group | None, rank: int, size: int) -> None:
+        self._torch, self._system = context.torch, context.system
+        self._group = None if group is None else weakref.ref(group)
+        self.rank, self.size, self.has_world = rank, size, group is not None
+        self.stall = StallTimer(context, has_world=self.has_world)
         self.teardowns = TeardownLog(context.clock, self.rank)
         # The job layer keeps these current. `facts` are fields of Evidence.
         self.is_saving, self.facts = False, dict[str, Any]()
@@ -108,10 +113,10 @@ class LocalRank:
         self.device_at_end: int | None = None
 
     def is_of(self, group: Group | None) -> bool:
-        return group is not None and self._group() is group
+        return group is not None and self._group is not None and self._group() is group
 
     def groups(self) -> list[Group]:
-        return self._torch.groups() if self.is_of(self._torch.world()) else []
+        return self._torch.groups() if self.has_world and self.is_of(self._torch.world()) else []
 
     def targets(self) -> list[Target]:
         try:

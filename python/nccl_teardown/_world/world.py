@@ -32,7 +32,7 @@ class World:
 
     def __init__(self, context: Context, handover: Handover, group: Group) -> None:
         self._context, self.clock = context, context.clock
-        self.local = LocalRank(context, group)
+        self.local = LocalRank(context, group, group.rank(), group.size())
         self.rank, self.size, self.teardowns = (
             self.local.rank,
             self.local.size,
@@ -138,6 +138,8 @@ class World:
             self.peers.monitor.learn(cause if is_later_error else earlier or cause)
         self.stop.fail(cause)
         self.follow_news()
+        if cause.origin and cause.rank == self.rank:
+            self.inquiries.about_own_error(cause, alone=not self.failure_may_follow())
 
     def failure_may_follow(self) -> bool:
         """Whether a failure could still be told or heard."""

@@ -69,7 +69,7 @@ class FakeTorch(Torch):
     watch_groups = watch_async_saves = watch_init = is_communicating = close_gloo = nothing
     is_backend = is_mesh = is_of_mesh = clear_mesh_caches = launchers_store = nothing
     watch_new_groups = watch_captures = has_sleeping_watchdog = has_own_store = nothing
-    others_work = nothing
+    others_work = stop_reading_counts = nothing
     was_aborted = device_is_dead = has_team_pools = bind_for_reading = nothing
     unrecorded_gloo_sends = idle_gloo_groups = staticmethod(lambda targets: set())
     has_captured_graphs = staticmethod(lambda seconds: False)
@@ -81,6 +81,7 @@ class FakeTorch(Torch):
         self.device = Device(clock, meetings)
         self.clock, self._link, self.world_changed = clock, link, nothing
         self.made, self._live = [], []
+        self._counts, self._moved, self._idle = None, 0, 0
         self.watchdogs.is_lethal = nothing
 
     def new_group(self, name, rank, members):
@@ -144,7 +145,15 @@ class FakeTorch(Torch):
         return target.group.started
 
     def call_in(self, frames, targets):
-        return "", "", -1
+        return {}
+
+    def stillness(self):
+        now, counts = self.clock.now(), self.finished_counts(nccl=True)
+        if counts != self._counts:
+            self._counts, self._moved = counts, now
+        if self._moved == now or not self.pending_work():
+            self._idle = now
+        return now - self._moved, now - self._moved, now - self._idle
 
     def group_states(self, targets, idle, gloo_before):
         def state(target, group):
@@ -162,6 +171,8 @@ class FakeSystem:
     other_threads_are_working = is_multiprocessing_child = has_stuck_communicators = nothing
     can_handle_signals = prepare_for_exit_timer = uncaught = parent_pid = nothing
     launcher = finalize_program = has_forgotten_thread = nothing
+    listen = brief_deputy = withdraw_brief = nothing
+    rank_and_size = staticmethod(lambda: (None, None))
     current_thread = staticmethod(greenlet.getcurrent)
     as_ordinary_thread = contextlib.nullcontext
 
@@ -182,7 +193,7 @@ class FakeSystem:
     def main_thread(self):
         return self._clock.first_thread
 
-    def steps_of(self, thread):
+    def steps_of(self, thread, exactly=True):
         return thread.steps
 
     def handled_by(self, thread):
@@ -215,6 +226,8 @@ class FakeSystem:
         return self._rank.cluster.processes[pid].clock.frozen_until > self._clock.scheduler.now
 
     def show_mark(self, name):
+        if "" in self.marks_shown(name):
+            return None
         self.marks.add(name)
         return name
 

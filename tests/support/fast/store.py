@@ -37,6 +37,9 @@ class Link:
         self.latency, self._connection = 2e-4, None
         server.links.append(self)
 
+    def to_dict(self):
+        return None
+
     def cut(self, seconds=0.0):
         """Breaks every open connection, and refuses new ones for a while."""
         self.down_until = self.server.scheduler.now + seconds
