@@ -15,6 +15,7 @@ def pytest_addoption(parser):
     parser.addoption("--faults", type=int, default=12, help="fault runs on the real NCCL")
     parser.addoption("--blames", type=int, default=2, help="failed jobs under torchrun")
     parser.addoption("--incidents", type=int, default=7, help="incidents to explain")
+    parser.addoption("--reported", type=int, default=2, help="incidents from public reports")
     parser.addoption("--cycles", type=int, default=12, help="weight transfers, with faults")
     parser.addoption("--jobs", type=int, default=150, help="schedules of jobs in one process")
     parser.addoption("--programs", type=int, default=12, help="generated programs to compare")

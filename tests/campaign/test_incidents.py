@@ -1,4 +1,4 @@
-"""Incidents whose cause is known, under the runner, on Gloo and on the real NCCL on the simulated
+"""Incidents whose cause is known, under the runner, on Gloo and on the real NCCL on the timed
 device. `explain` must name the culprit, and nobody else.
 
 Replay one with `pytest tests/campaign/test_incidents.py -m slow --first-seed SEED --incidents 1`.
@@ -67,17 +67,22 @@ def plan_for(seed):
         "backend": "nccl" if incident in NEED_A_DEVICE else dice.choice(["nccl", "nccl", "gloo"]),
         "steps": dice.randint(1, 3),
         "per_host": dice.choice([size, size, 2]),
+        "holds_gil": dice.random() < 0.75,  # Of those on NCCL, and so half of all.
     }
 
 
-def main(incident, world, culprit, backend, steps, per_host):
+def main(incident, world, culprit, backend, steps, per_host, holds_gil):
+    import ctypes
     from datetime import timedelta
 
     def wait():
-        if backend == "nccl":
+        if backend == "nccl" and holds_gil and rank.index != culprit:
+            ctypes.PyDLL(None).cudaDeviceSynchronize()
+        elif backend == "nccl":
             torch.cuda.synchronize()
 
     def reduce(group=None):
+        backend == "nccl" and x.add_(1)
         dist.all_reduce(x, group=group)
         wait()
 
@@ -212,6 +217,10 @@ def test_explain_names_the_culprit(ranks, seed):
     flags = ["--report-dir=reports", "--preempt-timeout=6", "--teardown-timeout=10"]
     flags.append("--peer-timeout=20")  # For work that may only be slow, and ranks that still work.
     variables = {RANKS_PER_HOST: str(plan["per_host"]), "TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}
+    variables |= {
+        "SIMULATED_KERNEL_MICROSECONDS": "50000",
+        "SIMULATED_COLLECTIVE_MICROSECONDS": "20000",
+    }
     job = ranks(main, size=size + (incident == "store-lost"), runner=flags, env=variables, **plan)
     job.wait(120, ranks=[r for r in range(size) if (incident, r) != ("frozen", culprit)])
     if incident == "store-lost":

@@ -217,7 +217,11 @@ def test_ras_names_the_rank_that_a_raw_communicator_waits_for(raw_ranks):
     from nccl_teardown._cli.launch import free_port
 
     notes = raw_ranks(main, env={"NCCL_RAS_ADDR": f"127.0.0.1:{free_port()}"}).wait()[0].notes
-    words = "never joined AllReduce #2" if notes["has_ras"] else "RAS gave no answer"
+    words = (
+        "never joined AllReduce #2 on communicator 'dp'"
+        if notes["has_ras"]
+        else "RAS gave no answer"
+    )
     assert notes["culprits"] == [1] * notes["has_ras"] and words in notes["summary"]
 
 
@@ -280,3 +284,97 @@ def test_damaged_missing_and_foreign_files_are_named(tmp_path, explain, capsys):
     ):
         assert words in problems
     assert (found["kind"], found["culprits"]) == ("unknown", [])
+
+
+def write_report(folder, index, **more):
+    folder.mkdir(parents=True, exist_ok=True)
+    data = nt.Report(rank=index).to_dict() | {"world_size": 3, "host": f"node-{index}", "pid": 7}
+    times = dict.fromkeys(("started", "time"), more.pop("at", "2026-01-01T12:00:00+00:00"))
+    (folder / f"rank-{index}.json").write_text(json.dumps(data | times | more))
+
+
+def test_a_run_is_told_by_its_world_whatever_the_clocks_and_the_folders(tmp_path, explain):
+    write_report(tmp_path / "a", 0, worlds=["new"], at="2026-01-01T13:00:00+00:00")
+    write_report(tmp_path / "b", 1, worlds=["new"], error="ValueError: bad")
+    write_report(tmp_path / "b", 2, worlds=["old"], ended=False, at="2026-01-01T12:59:59+00:00")
+    found = explain(tmp_path)
+    assert (found["culprits"], found["hosts"]) == ([1], ["node-1"])
+    assert "an earlier run: rank-2.json" in found["problems"][0]
+
+
+def test_text_that_the_locale_lacks_is_escaped(tmp_path):
+    write_report(tmp_path, 0, error="ValueError: no column \u6570")
+    told = run(
+        sys.executable,
+        "-m",
+        "nccl_teardown",
+        "explain",
+        tmp_path,
+        env={"PYTHONIOENCODING": "latin-1"},
+    )
+    assert told.returncode == 0 and "no column \\u6570" in told.stdout, told
+
+
+def test_too_little_memory_is_said_plainly(tmp_path, monkeypatch, capsys):
+    write_report(tmp_path, 0)
+    monkeypatch.setattr(Path, "read_bytes", lambda _: bytes(1 << 60))
+    with pytest.raises(SystemExit, match="2"):
+        command(["explain", str(tmp_path)])
+    assert "not enough memory" in capsys.readouterr().err
+
+
+def test_files_with_evidence_from_the_last_release_still_open(explain):
+    found = explain(OLD_REPORT.with_name("reports_with_evidence"))
+    assert (found["kind"], found["culprits"], found["problems"]) == ("hung", [2], [])
+
+
+def test_ranks_that_all_raise_the_same_error_have_no_culprit(torchruns, explain):
+    def main():
+        rank.init("gloo")
+        os.stat(f"shard-{rank.index}")
+
+    found = explain(torchruns(main, [3], runner=["--report-dir=."]).wait().folder)
+    assert found["culprits"] == [] and "FileNotFoundError" in found["summary"], found
+
+
+@pytest.mark.parametrize("runner", [None, []])
+@pytest.mark.slow
+def test_an_aborted_block_says_which_rank_was_missing(ranks, runner):
+    def main():
+        from nccl_teardown._base import library
+        from nccl_teardown._communicators import ras
+
+        rank.init("nccl")
+        link = dist.new_group([0, 2], group_desc="link")
+        if rank.index != 1:
+            dist.all_reduce(rank.tensor(), group=link)
+        torch.cuda.synchronize()
+        rank.meet()
+        if rank.index == 0:
+            try:
+                with nt.abort_after(3, link):
+                    dist.all_reduce(rank.tensor(), group=link)
+            except nt.AbortedError as error:
+                rank.note(culprits=error.report.diagnosis.culprits, text=str(error))
+                rank.note(has_ras=library.load().version >= ras.FIRST_VERSION)
+        rank.meet()
+        os._exit(0)
+
+    from nccl_teardown._cli.launch import free_port
+
+    variables = RECORDER | {"NCCL_RAS_ADDR": f"127.0.0.1:{free_port()}"}
+    notes = ranks(main, size=3, runner=runner, env=variables).succeed()[0].notes
+    is_known = runner is not None or notes["has_ras"]
+    assert notes["culprits"] == [2] * is_known and ("rank 2" in notes["text"]) == is_known, notes
+
+
+@pytest.mark.slow
+def test_work_that_a_subgroups_teardown_lost_keeps_that_diagnosis(torchruns):
+    def main():
+        _, group = rank.init("nccl", 1)
+        if rank.index == 0:
+            rank.stall(group)
+        nt.destroy_process_group(group, timeout=10, grace=2).raise_for_status()
+
+    job = torchruns(main, [2], runner=[], env=RECORDER).wait()
+    assert job.root_cause(0)[0] == 1 and "never joined" in job.root_cause(0)[2], job

@@ -101,6 +101,7 @@ def test_the_benchmark_measures_cuts_off_a_hang_and_reports(tmp_path):
     grid = ["--stacks", "blocking", "--scenarios", "stuck", "--counts", "2", "--repeats", "1"]
     rivals = ["--contenders", "ours", "raw in turn", "--suites", "latency", "scale"]
     scale = ["--ranks", "16", "--endings", "guard", "runner", "failure", "replayed-runner"]
+    scale.append("replayed-status")
     program = [sys.executable, "-m", "benchmarks", "--simulated", "--out", tmp_path]
     result = run(*program, *grid, *rivals, *scale, cwd=ROOT, limit=300)
     assert result.returncode == 0 and "simulated device" in result.stdout, result.stderr
@@ -113,7 +114,7 @@ def test_the_benchmark_measures_cuts_off_a_hang_and_reports(tmp_path):
     assert ours["trials"][0]["outcomes"] == {"aborted": 2}
     assert ours["remake_seconds"] > 0 and 0 < ours["returned_bytes"] <= ours["taken_bytes"]
     assert (tmp_path / "blocking.png").stat().st_size > 1000
-    assert [one["training_requests"] for one in report["scale"][0]["endings"].values()] == [0] * 4
+    assert [one["training_requests"] for one in report["scale"][0]["endings"].values()] == [0] * 5
 
 
 @pytest.mark.slow

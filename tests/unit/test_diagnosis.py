@@ -122,6 +122,52 @@ def test_silent_ranks_are_blamed_only_when_nothing_else_fits(size, absence, righ
     assert found(said(0, size, group("w", range(size), 5, 5)), **absence) == right
 
 
+@pytest.mark.parametrize(
+    ("hosts", "absence", "right"),
+    [
+        ("aaaa", {"dead": [2, 3]}, ("killed", [2, 3])),
+        ("aabb", {"were_asked": True}, ("killed", [2, 3])),
+        ("abbb", {"were_asked": True}, ("unknown", [])),
+        ("aabb", {}, ("unknown", [])),
+        ("aaaa", {"unjoined": [2, 3]}, ("hung", [2, 3])),
+    ],
+)
+def test_a_lost_node_is_named_only_if_none_of_its_ranks_answers(hosts, absence, right):
+    origins = {rank: f"{host}, pid 7" for rank, host in enumerate(hosts)}
+    heard = [Evidence(r, 4, origins[r], groups=(group("w", range(4), 5, 5),)) for r in (0, 1)]
+    assert found(*heard, origins=origins, **absence) == right
+
+
+@pytest.mark.parametrize(
+    ("others", "culprits"),
+    [
+        ("same same same", []),
+        ("same same signal", []),
+        ("same same waits", [0, 1, 2]),
+        ("same signal signal", [0, 1]),
+        ("other other other", [0]),
+    ],
+)
+def test_an_error_that_all_ranks_share_has_no_culprit(others, culprits):
+    def one(rank, how):
+        fields = {
+            "same": {"error": f"OSError: no shard-{rank}, in load (a.py:3)", "error_is": "cause"},
+            "other": {"error": "OSError: no shard, in save (a.py:9)", "error_is": "cause"},
+            "signal": {"error": "SIGTERM", "error_is": "signal"},
+            "waits": {"call": "barrier"},
+        }
+        return said(rank, 4, **fields[how])
+
+    evidence = [one(rank, how) for rank, how in enumerate(["same", *others.split()])]
+    assert found(*evidence, first=0) == ("exception", culprits)
+
+
+def test_a_rank_outside_a_new_group_is_not_awaited_and_such_a_wait_proves_no_deadlock():
+    waiter = said(0, 3, call="new_group", call_members="0-1", waited=60.0, is_waiting=True)
+    evidence = [waiter, said(1, 3), said(2, 3, phase="finished")]
+    assert found(*evidence) == ("hung", [1]) and not analyse(evidence, Absence()).stuck
+
+
 def test_a_silent_rank_whose_connection_closed_first_has_died():
     victim = said(0, 2, group("w", [0, 1], 5, 5, age=0), error="closed", error_is="symptom")
     assert (found(victim, first=0), found(victim)) == (("killed", [1]), ("unknown", []))

@@ -1,6 +1,7 @@
 """The policy as a table: for each rule that acts, its case and its near misses."""
 
 import dataclasses
+import math
 
 import pytest
 
@@ -13,6 +14,7 @@ BLOCKED, BUSY = Progress(Activity.DEVICE, 3), Progress(Activity.DEVICE, 1)
 WRITING, ON_GLOO = Progress(Activity.WORKING, 1000), Progress(Activity.GLOO, 1000)
 BASE = Situation(options=Options(on_peer_failure="exit", peer_timeout=600, preempt_timeout=25))
 REPORTS = {"options": Options(on_peer_failure="report")}
+HANGS = {"options": Options(on_peer_failure="report", hang_timeout=90)}
 ENDING, STOPPING = {"state": State.ENDING}, {"state": State.STOPPING}
 
 # The step, what leads to it, and the changes of which each must keep it from being taken.
@@ -84,6 +86,36 @@ RULES = {
         Step.EXIT_IN_CYCLE,
         {"is_stuck": True, "has_handled_signal": True, "progress": ON_GLOO},
         [{"is_stuck": False}, {"has_handled_signal": False}, {"others_work": True}],
+    ),
+    "awaited a rank for hang_timeout": (
+        Step.EXIT_AFTER_HANG,
+        {"awaited_for": 90, "stalled_for": 90, **HANGS},
+        [{"awaited_for": 89}, {"awaited_for": 0, "stalled_for": 9000}, REPORTS, ENDING],
+    ),
+    "still connecting at its group's timeout": (
+        Step.EXIT_AFTER_HANG,
+        {"awaited_for": 600, "group_timeout": 600},
+        [{"awaited_for": 599}, {"group_timeout": math.inf}],
+    ),
+    "stalled for hang_timeout after a peer's failure": (
+        Step.EXIT_AFTER_HANG,
+        {"stalled_for": 90, "peer_failed_for": 1, **HANGS},
+        [{"stalled_for": 89}, {"peer_failed_for": None}],
+    ),
+    "the rank over which a peer's hang_timeout ran out": (
+        Step.EXIT_AFTER_PEER,
+        {"peer_failed_for": 25, "is_overdue": True, "peer_timed_out": True, **HANGS},
+        [{"peer_timed_out": False}, REPORTS],
+    ),
+    "unable to exit for hang_timeout": (
+        Step.EXIT_AFTER_HANG,
+        {"exiting_for": 90, "has_job": False, **HANGS},
+        [{"exiting_for": 89}, REPORTS, ENDING],
+    ),
+    "a stall that has lasted for a limit": (
+        Step.LOOK_FOR_HANG,
+        {"stalled_for": 60, "next_question": 60},
+        [{"stalled_for": 59}, {"peer_failed_for": 1}],
     ),
     "a teardown whose work is in a cycle": (
         Step.ABORT_WORK,

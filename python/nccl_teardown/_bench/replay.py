@@ -19,13 +19,16 @@ from .._base.background_call import BackgroundCall
 from .._base.clock import Clock
 from .._base.stop import Cause
 from .._report import Reason
+from .._store.membership import EXPECTED
 from .._store.messages import Action
 from .._torch import store_protocol as protocol
+from .._world import survey
 from .processes import SETUP_LIMIT
 from .stand_ins import WAKE, StandIn, Step
 
 # "notice" is a wait, and then a read of one key: the least in which news can reach every rank.
-ENDINGS = ("barrier", "notice", "runner", "failure", "missing")
+ENDINGS = ("barrier", "notice", "runner", "failure", "missing", "status")
+_SURVEY = "status-00000000"
 
 
 class _Rank:
@@ -118,6 +121,9 @@ def _record(store: Any, ending: str) -> tuple[str, Step, list[Step]]:
     """The epoch, a rank's last step before the ending, and its steps from there to the verdict."""
     first, last = (_joined(store, rank, 2) for rank in (0, 1))
     start = len(first.steps)
+    if ending == "status":
+        survey.ask(last.peers.member, _SURVEY)
+        return first.peers.member.epoch or "", first.steps[start - 1], first.steps[start:]
     if ending != "failure":
         _end(first, "runner")
         _until(lambda: "append" in first.calls if ending == "missing" else first.steps[start:])
@@ -127,6 +133,15 @@ def _record(store: Any, ending: str) -> tuple[str, Step, list[Step]]:
     _until(lambda: first.told.at)
     steps = first.steps[start : first.told.steps]
     return first.peers.member.epoch or "", first.steps[start - 1], steps
+
+
+def _survey(real: StandIn, crowd: Crowd, steps: list[Step]) -> int:
+    asking = BackgroundCall(Clock(), "rank", lambda: survey.ask(real.peers.member, _SURVEY))
+    crowd.play(steps)
+    _until(lambda: asking.ended.is_set)
+    if (answers := len(asking.value[0]) if asking.value else 0) != real.world.size:
+        raise RuntimeError(f"only {answers} ranks answered in time")
+    return sum(bool(step.data) for step in steps)
 
 
 def prepare(prefixed: Callable[[str], Any], port: int, size: int, ending: str) -> Callable[[], int]:
@@ -154,6 +169,10 @@ def prepare(prefixed: Callable[[str], Any], port: int, size: int, ending: str) -
         begin = functools.partial(_end, real, ending)
         if ending == "missing":
             real.peers.member.post(Action.WAITING)
+        if ending == "status":
+            real.peers.member.count(EXPECTED, size - 1)
+            crowd.play([training])
+            return functools.partial(_survey, real, crowd, steps)
     crowd.play([training])
     woken = [step.answers for step in steps].index(WAKE.answers)
 

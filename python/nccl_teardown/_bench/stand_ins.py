@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from .._base.system import System
 from .._context import Context
+from .._diagnosis.evidence import GroupState, Operation
 from .._job.attachment import open_job
 from .._job.current import assemble
 from .._job.job import Job
@@ -29,6 +30,10 @@ class Step(NamedTuple):
 
 
 WAKE = Step(b"", [lambda read: read(1)])
+
+# As much evidence as a rank with Megatron's groups gives.
+_RECENT = tuple(Operation(n, "all_reduce", "[1048576]", done=True) for n in (1, 2, 3))
+_STATES = [GroupState(f"{n:020}", "data_parallel", "0-1", 3, _RECENT * (n < 4)) for n in range(24)]
 
 
 def _nothing(*_: object, **__: object) -> None:
@@ -107,7 +112,7 @@ def _torch(group: _Group, store: WorldStore) -> Torch:
         "check_support leak try_to_bind current_device finalize_torchcomms release_extras "
         "close_gloo watch_groups watch_new_groups watch_async_saves watch_captures watch_init "
         "stock_peer_waits clear_mesh_caches collectives_started bind_for_reading "
-        "synchronize device_is_dead is_unique others_work"
+        "synchronize device_is_dead is_unique"
     )
     vars(torch).update(
         dict.fromkeys(idle.split(), _nothing),
@@ -115,13 +120,14 @@ def _torch(group: _Group, store: WorldStore) -> Torch:
         groups=lambda: list(live),
         calls_in_progress=list,
         pending_work=dict,
+        others_work=lambda *_, **__: False,
         finished_counts=lambda **_: (),
         store_of=lambda _: store,
         target_of=lambda _, mode: Target(
             group, "0", "0", size, mode, [(Kind.OTHER, group)], range(size)
         ),
         forget=lambda *_, **__: [live.pop()],
-        group_states=lambda *_, **__: ([], True),
+        group_states=lambda *_, **__: (_STATES, True),
         call_in=lambda *_: {},
         stillness=lambda: (0.0, 0.0, 0.0),
     )

@@ -33,8 +33,8 @@ def answer(member: Membership, name: str, taker: EvidenceTaker) -> None:
         member.count(count, 1)
 
 
-def ask(member: Membership) -> tuple[list[bytes], Absence]:
-    name = f"status-{uuid.uuid4().hex[:8]}"
+def ask(member: Membership, name: str = "") -> tuple[list[bytes], Absence]:
+    name = name or f"status-{uuid.uuid4().hex[:8]}"
     deadline = member.clock.after(timing.status_limit(member.size) - 2 * timing.STORE_PATIENCE)
     evidence, count = _keys(name)
     member.count(count)

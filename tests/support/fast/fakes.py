@@ -69,7 +69,8 @@ class FakeTorch(Torch):
     watch_groups = watch_async_saves = watch_init = is_communicating = close_gloo = nothing
     is_backend = is_mesh = is_of_mesh = clear_mesh_caches = launchers_store = nothing
     watch_new_groups = watch_captures = has_sleeping_watchdog = has_own_store = nothing
-    others_work = stop_reading_counts = nothing
+    stop_reading_counts = nothing
+    others_work = staticmethod(lambda thread, daemons: False)
     was_aborted = device_is_dead = has_team_pools = bind_for_reading = nothing
     unrecorded_gloo_sends = idle_gloo_groups = staticmethod(lambda targets: set())
     has_captured_graphs = staticmethod(lambda seconds: False)
