@@ -54,6 +54,7 @@ class HangWatch:
         stall, self._stall.length = self._stall, length
         if length < timing.STANDSTILL or process.context.blocks.hold(thread):
             return now
+        self._read_answer(taker)
         if stall.group_timeout is None:
             stall.group_timeout = self._group_timeout(taker)
         limit = min(now.options.hang_timeout or math.inf, stall.group_timeout)
@@ -63,7 +64,6 @@ class HangWatch:
         if length >= stall.next_sample:
             stall.activity = process.torch.activity_of(thread)
             stall.next_sample = length + max(timing.STANDSTILL, length / 8)
-        self._read_answer(now, taker)
         retry = max(limit, stall.asked_at + max(timing.STANDSTILL, stall.asked_at - limit))
         return dataclasses.replace(
             now,
@@ -126,7 +126,7 @@ class HangWatch:
         absence = Absence(among=[taker.local.rank] if alone else None, is_live=True)
         return Answer(analyse(evidence, absence), is_own=True) if evidence else None
 
-    def _read_answer(self, now: Situation, taker: EvidenceTaker) -> None:
+    def _read_answer(self, taker: EvidenceTaker) -> None:
         stall = self._stall
         if (call := stall.asking) is None or not call.ended.is_set:
             return
