@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import signal
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -20,7 +21,7 @@ FLAGS = [
     "--peer-timeout=20",
 ]
 # The evidence does not tell for these, so the answer must have no culprit.
-UNKNOWN = ()
+UNKNOWN = ("dense_stages_skip_aux_loss", "gpu_stops_responding", "store_host_finishes_first")
 
 
 def pytest_generate_tests(metafunc):
@@ -42,10 +43,18 @@ def verdict_on(found, right):
     return "some" if any(set(found["culprits"]) < set(ranks) for ranks in right) else "wrong"
 
 
+@pytest.fixture
+def short_folder():
+    with tempfile.TemporaryDirectory() as folder:
+        yield folder
+
+
 @pytest.mark.slow
-def test_explain_names_the_reported_cause(ranks, torchruns, capsys, name):
+def test_explain_names_the_reported_cause(ranks, torchruns, capsys, short_folder, name):
     labels = labels_of(PROGRAMS[name])
-    options = {"runner": FLAGS, "env": {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}}
+    # A DataLoader's socket needs a shorter path than the test's folder has.
+    variables = {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0", "TMPDIR": short_folder}
+    options = {"runner": FLAGS, "env": variables}
     if labels["LAUNCHER"] == "torchrun":
         job = torchruns(PROGRAMS[name], [labels["RANKS"]], **options)
     else:

@@ -352,7 +352,7 @@ def test_an_aborted_block_says_which_rank_was_missing(ranks, runner):
         rank.meet()
         if rank.index == 0:
             try:
-                with nt.abort_after(3, link):
+                with nt.abort_after(5, link):
                     dist.all_reduce(rank.tensor(), group=link)
             except nt.AbortedError as error:
                 rank.note(culprits=error.report.diagnosis.culprits, text=str(error))

@@ -31,7 +31,8 @@ def rank_1_is_late(holds_gil, timeout=None, saves=False):
     from datetime import timedelta
 
     def next_batch():
-        rank.until(lambda: os.path.exists("go"), 120)
+        while not os.path.exists("go"):
+            time.sleep(0.1)
 
     rank.init("nccl")
     if timeout:

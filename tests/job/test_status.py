@@ -40,7 +40,8 @@ def rank_1_is_late(backend="nccl", holds_gil=False, **options):
     import ctypes
 
     def next_batch():
-        rank.until(lambda: os.path.exists("go"), 120)
+        while not os.path.exists("go"):
+            time.sleep(0.1)
 
     rank.init(backend, **options)
     rank.note(ready=True)

@@ -168,6 +168,33 @@ def test_a_rank_outside_a_new_group_is_not_awaited_and_such_a_wait_proves_no_dea
     assert found(*evidence) == ("hung", [1]) and not analyse(evidence, Absence()).stuck
 
 
+def test_the_one_rank_that_left_a_collective_out_is_named_though_all_enqueued_the_next():
+    def member(rank):
+        experts = group("ep", range(3), 3) if rank == 2 else group("ep", range(3), 4, 4, age=61)
+        return said(rank, 3, experts, group("w", range(3), 4, 4), device="busy")
+
+    assert found(*map(member, range(3))) == ("skipped_collective", [2])
+
+
+@pytest.mark.parametrize(("timed_out", "kind"), [(True, "cycle"), (False, "unknown")])
+def test_sends_that_cross_are_a_cycle_only_after_a_timeout(timed_out, kind):
+    def stage(rank):
+        pending = [Operation(0, n, peer=1 - rank, timed_out=timed_out) for n in ("send", "recv")]
+        return said(rank, 2, group("pp", [0, 1], 0, *pending))
+
+    assert found(stage(0), stage(1)) == (kind, [])
+
+
+@pytest.mark.parametrize(
+    ("other", "right"), [("[9]", ("mismatched_collective", [])), ("[8]", ("killed", [2]))]
+)
+def test_a_rank_that_died_in_a_gather_of_unequal_sizes_is_not_blamed(other, right):
+    gathers = [Operation(5, "all_gather", sizes) for sizes in ("[8]", other)]
+    assert (
+        found(*(said(r, 3, group("w", range(3), 5, gathers[r])) for r in (0, 1)), dead=[2]) == right
+    )
+
+
 def test_a_silent_rank_whose_connection_closed_first_has_died():
     victim = said(0, 2, group("w", [0, 1], 5, 5, age=0), error="closed", error_is="symptom")
     assert (found(victim, first=0), found(victim)) == (("killed", [1]), ("unknown", []))

@@ -121,7 +121,7 @@ RAS_LIMIT = 1.0  # For NCCL's status service to answer. It is asked this long be
 ERROR_SPREAD = 0.1  # Ranks that run the same code raise the same error within this of each other.
 STATUS_LIMIT = 2.5  # For the ranks to answer `status`, which has promised 3 s.
 STATUS_REUSE = 2.0  # A rank gives the same answer for this long, however often it is asked.
-LOOKOUT = 0.5  # A block that is this close to its deadline looks for the rank that is missing.
+LOOKOUT = 1.5  # A block that is this close to its deadline looks for the rank that is missing.
 CLOCK_SKEW = 600.0  # The clocks of a job's nodes, and its ranks' starts, differ by less.
 
 # The end of a job.

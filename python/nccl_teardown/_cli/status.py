@@ -13,6 +13,7 @@ from .._diagnosis.analysis import analyse
 from .._errors import one_line
 from .._job import status_client
 from .._job.status_client import LocalJob
+from .._report import Diagnosis
 from . import presentation
 
 _NONE = (
@@ -73,7 +74,7 @@ def main(arguments: list[str]) -> int:
         {**absence.origins, **{one.rank: one.origin for one in evidence}},
         as_json=options.json,
         awaited=sorted(finding.awaited),
-        progress=not is_still,
+        progress=finding.diagnosis.kind is Diagnosis.Kind.HEALTHY,
         seconds=max(one.waited for one in evidence) if is_still else 0.0,
         silent=pack(silent),
         problems=[f"no answer from {named(silent)}"] if silent else [],

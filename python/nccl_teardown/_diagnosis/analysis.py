@@ -88,6 +88,7 @@ class _Analysis:
             self._waits,
             self._lost_hosts,
             self._local,
+            self._crossed_sends,
         )
         return next((found for step in steps if (found := step())), None)
 
@@ -115,6 +116,9 @@ class _Analysis:
                 awaited,
                 0,
             )
+        if self._silent:
+            first = "none of the ranks that answered is waiting for another"
+            return self._cause() or self._say(Kind.UNKNOWN, [], first), awaited, 0
         idle = min(one.idle_for for one in everyone)
         first = "the job is making progress"
         if idle >= timing.LONG_WAIT:
@@ -224,6 +228,19 @@ class _Analysis:
         are_few = 2 * len(dead) <= self._size or self._are_whole_hosts(dead)
         return self._say(Kind.KILLED, dead if are_few else [], first, *story)
 
+    def _uneven_gather(self, wait: Wait, dead: list[int]) -> Diagnosis | None:
+        """Gloo aborts a process that is sent more than it expects."""
+        states, operation = self._graph.states[wait.group.key], wait.operation
+        pending = (op for state in states.values() for op in state.operations if not op.done)
+        sizes = sorted({op.sizes for op in pending if op.number == operation.number})
+        if "gather" not in operation.name or len(sizes) < 2:
+            return None
+        what = f"{wording.operation_text(operation)} on {wording.group_text(wait.group)}"
+        first = (
+            f"the members called {what} with different sizes: {one_line(' and '.join(sizes[:3]))}"
+        )
+        return self._say(Kind.MISMATCHED, [], first, f"{self._who(dead)} died in it")
+
     def _mismatches(self) -> Iterable[tuple[list[list[int]], str, bool]]:
         """For each group's first collective on which members differ: its parties, smallest first,
         its story, and whether every member is blocked in it."""
@@ -264,7 +281,7 @@ class _Analysis:
     def _is_proven(self, one: Evidence) -> bool:
         """Whether its wait has outlasted a limit, or anything that a healthy step would take."""
         if self._absence.is_live:
-            return one.waited >= timing.STANDSTILL or (one.gave_up and one.is_still)
+            return one.waited >= timing.STANDSTILL or one.gave_up
         operations = (wait.operation for wait in self._graph.of[one.rank])
         is_long = any(op.timed_out or op.age >= timing.LONG_WAIT for op in operations)
         return is_long or one.waited >= timing.LONG_WAIT or one.gave_up or one.error_is == TIMEOUT
@@ -385,7 +402,28 @@ class _Analysis:
         if len(parties) > 1 and len(parties[0]) < len(parties[1]):
             odd = sorted(parties[0])
             return self._blame(Kind.SKIPPED, odd, "it had gone on to another operation")
+        # The others may have enqueued that other operation too, behind the one that was left out.
+        own = [wait for wait in waits if not wait.is_queued]
+        if len(own) == 1 and len(own[0].absent) < len(own[0].waiters):
+            odd = sorted(own[0].absent)
+            return self._blame(Kind.SKIPPED, odd, "it had gone on to another operation")
         return self._say(Kind.CYCLE, [], first, story)
+
+    def _crossed_sends(self) -> Diagnosis | None:
+        """The records do not show a batch, in which this is harmless. So it takes a timeout."""
+        for states in self._graph.states.values():
+            heads = {
+                r: next((o for o in s.operations if not o.done), None) for r, s in states.items()
+            }
+            for rank, own in heads.items():
+                other = heads.get(own.peer) if own and own.timed_out else None
+                if own and other and (other.peer, other.name) == (rank, own.name):
+                    first = f"{named([rank, own.peer])} each began with a {one_line(own.name)} for the other"
+                    place = wording.group_text(states[rank])
+                    return self._say(
+                        Kind.CYCLE, [], f"{first}, on {place}", "outside a batch, neither can end"
+                    )
+        return None
 
     # What is left.
 
@@ -447,4 +485,5 @@ class _Analysis:
         story = self._waits_told()
         if not story and (blocked := self._graph.blocked):
             story = [f"{named(blocked)} had unfinished work, with no member known to be absent"]
+            story.append("a stuck kernel, a failed GPU and a broken link all look so")
         return self._say(Kind.UNKNOWN, [], "the cause is unknown", *story, *errors[:1])

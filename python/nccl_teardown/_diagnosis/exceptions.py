@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Sequence
 
+from .._base import timing
 from .._base.ranks import named
 from .._errors import one_line
 from .._report import Diagnosis
@@ -40,7 +41,7 @@ def of_errors(evidence: Sequence[Evidence], first: int) -> Diagnosis:
     alike = {other.rank for other in raised if signature(other.error) == signature(one.error)}
     got_further = any(
         other.call
-        or other.is_waiting
+        or other.waited >= timing.HEARTBEAT
         or other.phase == FINISHED
         or other.error_is in (SYMPTOM, TIMEOUT)
         for other in evidence

@@ -156,7 +156,7 @@ class Block:
             self._lookout = Lookout(self._process, self.targets)
 
     def _lookout_lead(self) -> float:
-        return min(timing.LOOKOUT, max(self._seconds / 4, timing.BLOCK_LOOK))
+        return min(timing.LOOKOUT, max(self._seconds / 3, timing.BLOCK_LOOK))
 
     def abort(self, cause: Cause) -> None:
         """Also ends the open blocks that share a target, and so on. Never blocks."""

@@ -21,12 +21,13 @@ class Lookout:
         is_in_world = bool(groups) and all(map(process.torch.is_registered, groups))
         self._inquiry = None
         if world is not None and is_in_world and world.inquiries.can_survey():
-            self._inquiry = world.inquiries.about_stall(process.clock.now() - timing.LOOKOUT)
+            since = process.clock.now() - timing.LOOK
+            self._inquiry = world.inquiries.about_stall(since, gave_up=True)
         self._ras = BackgroundCall(process.clock, "ask-ras", lambda: self._ask_ras(targets))
 
     def _ask_ras(self, targets: Targets) -> Diagnosis | None:
         torch, known = self._process.torch, [ras.known(comm) for comm in targets.raw]
-        for probe in targets.probes if self._inquiry is None else ():
+        for probe in targets.probes:
             if len(ranks := torch.ranks_of(probe.group)) <= _MOST_MEMBERS and probe.uses_device:
                 torch.bind_for_reading(self._process.torch.current_device())
                 known += [ras.Known(probe.name, h, ranks) for h in torch.handles_of(probe.backends)]

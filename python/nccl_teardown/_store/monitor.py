@@ -145,6 +145,7 @@ class Monitor:
                     joined = True
                     self._prepare()
                     self._is_seated = not stopped.is_set
+                    self._context.changed.ring()  # A deputy needs to know the seat.
                 if previous is not None:  # It passes on whatever it hears last.
                     self._clock.never().wait(previous.ended, stopped)
                     previous = None

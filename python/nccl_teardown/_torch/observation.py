@@ -76,7 +76,7 @@ def _state(
         traffic[operation.peer, operation.name] += 1
     collectives = [op for op in operations if op.peer < 0]
     if kind is Kind.GLOO or started < 0:
-        started = collectives[-1].number or -1 if collectives else 0 if whole else -1
+        started = collectives[-1].number or -1 if collectives else 0 if whole or not started else -1
     peers = sorted({peer for peer, _ in traffic if peer >= 0})
     rows = tuple((peer, traffic[peer, "send"], traffic[peer, "recv"]) for peer in peers)
     kept = [op for op in collectives if op.done][-_RECENT:]

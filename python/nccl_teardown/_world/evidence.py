@@ -183,7 +183,6 @@ class EvidenceTaker:
         for name, seconds in zip(("waited", "idle_for", "exiting_for"), times, strict=True):
             found[name] = round(float(seconds), 1)
         if is_stall:
-            found["gave_up"] = self._context.blocks.hold(local.training_thread())
             found["others_work"] = self._context.torch.others_work(
                 local.training_thread(), daemons=True
             )

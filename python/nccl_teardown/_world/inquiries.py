@@ -88,12 +88,13 @@ class Inquiries:
             self._context.changed.ring()
         return self._of_error.get(None, diagnosis)
 
-    def about_own_error(self, cause: Cause, *, alone: bool) -> None:
-        """Call when this rank fails with an error that is a cause, also if a peer's came first."""
-        if self._comparison.is_set:
+    def about_own_end(self, cause: Cause, *, alone: bool) -> None:
+        """Call when this rank fails. After a peer's error, that may be with the same."""
+        if self._of_error:
+            with contextlib.suppress(Exception):
+                self.evidence.take(self._clock.after(0), brief=True)
+        if not cause.origin or cause.rank != self._rank or self._comparison.is_set:
             return
-        with contextlib.suppress(Exception):
-            self.evidence.take(self._clock.after(0), brief=True)
         compare = functools.partial(self._compare_errors, cause.operation or cause.detail)
         self._comparison.set(None if alone else BackgroundCall(self._clock, "compare", compare))
 
@@ -149,9 +150,9 @@ class Inquiries:
         self._by_name.pop("own", None)
         return self._open(Question(_END if whole_world else "own"), alone=True, **known)
 
-    def about_stall(self, since: float, kind: str = "stall") -> Inquiry:
+    def about_stall(self, since: float, kind: str = "stall", **known: Any) -> Inquiry:
         """For a rank that may be in a deadlock. Nothing is logged."""
-        return self._numbered(kind, since)
+        return self._numbered(kind, since, **known)
 
     def _numbered(self, kind: str, since: float, **known: Any) -> Inquiry:
         """Shares the latest one, if that began after `since`."""

@@ -138,8 +138,7 @@ class World:
             self.peers.monitor.learn(cause if is_later_error else earlier or cause)
         self.stop.fail(cause)
         self.follow_news()
-        if cause.origin and cause.rank == self.rank:
-            self.inquiries.about_own_error(cause, alone=not self.failure_may_follow())
+        self.inquiries.about_own_end(cause, alone=not self.failure_may_follow())
 
     def failure_may_follow(self) -> bool:
         """Whether a failure could still be told or heard."""
