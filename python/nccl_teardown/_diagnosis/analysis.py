@@ -221,6 +221,9 @@ class _Analysis:
             dead = sorted(only) if any(wait.absent == only for wait in waits) else []
         if not dead:
             return None
+        for wait in self._awaited.get(dead[0], [])[:1]:
+            if found := self._uneven_gather(wait, dead):
+                return found
         first = (
             f"{self._on_hosts(dead)} ended without a teardown: killed, crashed, or left by os._exit"
         )
@@ -418,7 +421,8 @@ class _Analysis:
             for rank, own in heads.items():
                 other = heads.get(own.peer) if own and own.timed_out else None
                 if own and other and (other.peer, other.name) == (rank, own.name):
-                    first = f"{named([rank, own.peer])} each began with a {one_line(own.name)} for the other"
+                    pair, name = named([rank, own.peer]), one_line(own.name)
+                    first = f"{pair} each began with a {name} for the other"
                     place = wording.group_text(states[rank])
                     return self._say(
                         Kind.CYCLE, [], f"{first}, on {place}", "outside a batch, neither can end"
