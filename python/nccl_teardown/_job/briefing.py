@@ -44,6 +44,8 @@ def brief_deputy(
         return json.dumps(brief)
 
     limit = min(options.hang_warning or math.inf, options.hang_timeout or math.inf)
+    if seat is not None and seat["socket"] < 0:  # Nothing would show that a peer has asked.
+        limit = min(limit, timing.SHORTEST_SILENCE)
     system.brief_deputy(
         text,
         -1 if listener is None else listener.fileno(),

@@ -81,9 +81,11 @@ class Membership:
     def join(self) -> str:
         """Takes this rank's seat. Call it again to follow the peers to a newer epoch, and to bring
         the store into line with `attend`."""
-        if self._is_deputy and self._epoch:
-            return self._epoch
         with self._turn():
+            if self._is_deputy:  # The seat is for its rank to take.
+                self._epoch = self._epoch or self._pointed_at()
+                self._news = self._news or News(self.clock, self.client, self._epoch)
+                return self._epoch
             epoch = self._pointed_at()
             while epoch != self._epoch:
                 if self._take_seat(epoch):
@@ -97,10 +99,10 @@ class Membership:
             self._update_count()
             return epoch
 
-    def resume(self, epoch: str, unread: int) -> None:
-        """For a deputy, whose rank has taken the seat and has read so much of the news."""
+    def resume(self, epoch: str | None, unread: int) -> None:
+        """For a deputy, whose rank may have joined, and has read so much of the news."""
         self._is_deputy, self.label, self._epoch = True, b"", epoch
-        self._news = News(self.clock, self.client, epoch, unread)
+        self._news = News(self.clock, self.client, epoch, unread) if epoch else None
 
     def _pointed_at(self) -> str:
         epoch = self.client.put_once(self._pointer, _new_epoch())

@@ -67,8 +67,9 @@ class Peers:
     def seat(self) -> dict[str, Any] | None:
         """What a deputy needs to act for this rank, if it can. Never blocks."""
         with contextlib.suppress(ConnectionError):
-            if (epoch := self.member.epoch) and (store := self._client.store.to_dict()):
-                return store | {"epoch": epoch, "unread": self.member.news.unread}
+            if store := self._client.store.to_dict():
+                epoch = self.member.epoch
+                return store | {"epoch": epoch, "unread": self.member.news.unread if epoch else 0}
         return None
 
     def drop_connection(self) -> None:

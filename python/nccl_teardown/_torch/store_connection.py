@@ -83,8 +83,8 @@ class Connection:
             pass
 
     def fileno(self) -> int:
-        """-1 while there is no socket. It is readable once a wait has been met."""
-        return -1 if (used := self._socket) is None else used.fileno()
+        """-1 unless the server knows of a wait. It is readable once that has been met."""
+        return used.fileno() if (used := self._socket) is not None and self._armed else -1
 
     def close(self) -> None:
         self._is_closed = True

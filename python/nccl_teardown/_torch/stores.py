@@ -190,10 +190,10 @@ class WorldStore:
         self._connection.close()
 
     def to_dict(self) -> dict[str, Any] | None:
-        """For a BareStore. None unless it has a connection of ours."""
-        if not self.can_wait:
+        """For a BareStore. None unless it can have a connection of ours."""
+        if self.prefix is None:
             return None
-        if self._is_hosted_here is None:
+        if self._is_hosted_here is None and self.can_wait:
             self._is_hosted_here = self.is_hosted_here()
         names = ("_address", "prefix", "job_name", "is_launchers", "_is_hosted_here")
         return {name: getattr(self, name) for name in names} | {"socket": self._connection.fileno()}
@@ -216,7 +216,7 @@ class BareStore(WorldStore):
         return True
 
     def is_hosted_here(self) -> bool:
-        return bool(self._is_hosted_here)
+        return self._is_hosted_here is not False
 
     def let_torch_connect_first(self, unless: Latch[None]) -> list[str]:
         return []
