@@ -5,12 +5,14 @@ Importing this package has no side effects, and does not import torch.
 
 from ._communicators.communicator import Communicator, Phase, Status, async_error, unique_id
 from ._communicators.teardown import PendingTeardown, start_teardown, teardown
-from ._errors import NcclError, NcclResult, PeerFailedError, TeardownError
+from ._errors import NcclError, NcclResult, PeerFailedError, ReleasedError, TeardownError
 from ._job.attachment import install, uninstall
 from ._job.ending import destroy_process_group
 from ._job.guard import guard
 from ._job.saving import before_teardown, saving, track
 from ._recovery.abort_after import abort_after
+from ._recovery.rebuild import rebuild
+from ._recovery.release import release
 from ._report import AbortedError, Diagnosis, HookResult, Outcome, Reason, Report, Result
 
 __version__ = "0.1.0"
@@ -27,6 +29,7 @@ __all__ = [
     "PendingTeardown",
     "Phase",
     "Reason",
+    "ReleasedError",
     "Report",
     "Result",
     "Status",
@@ -37,6 +40,8 @@ __all__ = [
     "destroy_process_group",
     "guard",
     "install",
+    "rebuild",
+    "release",
     "saving",
     "start_teardown",
     "teardown",

@@ -61,6 +61,12 @@ class Claims:
             self._done.add(part)
             self._owners.pop(part, None)
 
+    def revive(self, group: Group) -> None:
+        """For a group that lives on with other backends."""
+        for known in (self.aborted, self.destroyed, self._done):
+            known.discard(group)
+        self._leaks.pop(group, None)
+
     def is_done(self, group: Group) -> bool:
         """Whether it has had its teardown, whatever came of that."""
         return group in self._done

@@ -48,7 +48,11 @@ class NcclError(RuntimeError):
 
 
 class TeardownError(RuntimeError):
-    """A teardown was not clean, or a save did not finish."""
+    """A teardown was not clean, a save did not finish, or a release or a rebuild was not done."""
+
+
+class ReleasedError(RuntimeError):
+    """A collective was started on a group that `release` has freed, and `rebuild` has not."""
 
 
 class PeerFailedError(RuntimeError):

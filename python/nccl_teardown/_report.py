@@ -183,6 +183,8 @@ class Report:
     # Whether torch's own watchdog has seen an error, over which it will still end this process.
     doomed: bool = False
     diagnosis: Diagnosis | None = None
+    # After `release`: by how much the device's free memory grew, if the driver said.
+    freed_bytes: int | None = None
     # Whether the program has been told through an exception. Until then a lost save fails the exit.
     _raised: bool = field(default=False, init=False, repr=False, compare=False)
 
@@ -227,6 +229,7 @@ class Report:
             "hooks": [dataclasses.asdict(hook) for hook in self.hooks],
             **({"doomed": True} if self.doomed else {}),
             **({"diagnosis": self.diagnosis.to_dict()} if self.diagnosis else {}),
+            **({} if self.freed_bytes is None else {"freed_bytes": self.freed_bytes}),
         }
 
     @classmethod
@@ -247,6 +250,7 @@ class Report:
                 earlier_leaks=_typed(data["earlier_leaks"], int),
                 doomed=_typed(data.get("doomed", False), bool),
                 diagnosis=Diagnosis.from_dict(data["diagnosis"]) if data.get("diagnosis") else None,
+                freed_bytes=_typed(data.get("freed_bytes"), int, type(None)),
             )
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"not a teardown report: {describe(error)}") from error
@@ -254,6 +258,7 @@ class Report:
     def __str__(self) -> str:
         counts = Counter(result.outcome for result in self.results)
         summary = ", ".join(f"{n} {outcome}" for outcome, n in counts.items()) or "nothing to do"
+        summary += f", {self.freed_bytes / 2**20:.0f} MiB back," if self.freed_bytes else ""
         label = " (simulated)" if self.simulated else ""
         hooks = [str(hook) for hook in self.hooks if hook.status != "finished"]
         lines = [*(text for _, text in _troubles(self)), *hooks, *self.notes]

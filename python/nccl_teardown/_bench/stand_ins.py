@@ -110,6 +110,7 @@ def _torch(group: _Group, store: WorldStore) -> Torch:
     torch, live, size = Torch(), [group], group.size()
     idle = (
         "check_support leak try_to_bind current_device finalize_torchcomms release_extras "
+        "watch_frees watch_pools "
         "close_gloo watch_groups watch_new_groups watch_async_saves watch_captures watch_init "
         "stock_peer_waits clear_mesh_caches collectives_started bind_for_reading "
         "synchronize device_is_dead is_unique"

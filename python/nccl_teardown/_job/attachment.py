@@ -11,6 +11,7 @@ from .._base.patching import Function, Patches
 from .current import current
 from .known_saves import watch_known_saves
 from .options import Options
+from .patched_abort import before_free
 from .patched_destroy import patched_destroy_process_group
 from .process import OpenJob, Process
 from .saving import follow_signals, track_unasked
@@ -28,6 +29,8 @@ def torch_patches(process: Process) -> Patcher:
         torch.watch_groups(patches, patched_destroy_process_group, lambda: world_changed(current()))
         torch.watch_async_saves(patches, _save_started)
         torch.watch_captures(patches, lambda: current().torch.captures)
+        torch.watch_pools(patches, lambda *change: current().torch.releases.note_pool(*change))
+        torch.watch_frees(patches, before_free)
         take_over_watchdog(process, patches, None)
         watch_known_saves(patches)
         patches.wrap(BaseProcess, "start", _start_process)

@@ -64,6 +64,8 @@ class Process:
         self.collected_groups = contextvars.ContextVar[list[Any] | None]("groups", default=None)
         # Set around a framework's clean-up by a caller that knows that the job has failed.
         self.known_failure = contextvars.ContextVar[BaseException | None]("failure", default=None)
+        # The thread and the end of each abort() of the program's that goes on in the background.
+        self.aborts: dict[int, tuple[Latch[int], Latch[None]]] = {}
         self.owed_exits: list[SystemExit] = []  # A handler's, which an exception kept back.
         self.has_checkpoint_library = False  # One whose saves every rank takes part in.
         self.watches_main_thread = Latch[None]()

@@ -50,10 +50,13 @@ class Watchdog:
     def take(self, backends: list[QuietBackend]) -> None:
         """For the holder of the Process's lock."""
         watch_frees = self._context.torch.watch_frees
-        self._patches.apply({"frees": lambda patches: watch_frees(patches, self.release)})
+        self._patches.apply({"frees": lambda patches: watch_frees(patches, self._freeing)})
         for quiet in backends:
             self._watched[id(quiet.backend)] = quiet, Latch()
             quiet.watch_natively()
+
+    def _freeing(self, backends: list[Backend], is_abort: bool) -> None:
+        self.release(backends)
 
     def has_backends(self) -> bool:
         return bool(self._watched)

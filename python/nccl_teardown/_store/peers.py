@@ -58,7 +58,7 @@ class Peers:
         self._counts = Latch[CountExchange]()
         # Some names can come back after their group is destroyed, and then need a new ballot.
         self._rounds: Counter[str] = Counter()
-        self._aborted: dict[str, None] = {}
+        self._aborted: dict[str, str] = {}  # The ballot, by the key of its group.
         self._left_open = weakref.WeakSet[Group]()
         self._leaving = Latch[BackgroundCall[None]]()
         self._closing = Latch[BackgroundCall[None]]()
@@ -87,25 +87,33 @@ class Peers:
         stock_peer_waits: Callable[[], bool] = lambda: False,
         may_be_quick: bool = False,
         unique: Container[str] = (),
+        stages: Mapping[str, str] | None = None,
     ) -> Agreement:
         """The ballots on the groups with these keys and sizes. The world will not see the keys in
-        `unique` again."""
+        `unique` again at the same stage."""
         member = self.member
         if whole_world:
             ballots = dict.fromkeys(sizes, Ballot(member, WORLD, member.size))
         else:
             self._rounds.update(key for key in sizes if key not in unique)
-            ballots = {key: Ballot(member, self._ballot(key), size) for key, size in sizes.items()}
+            names = {
+                k: f"group/{k}/{self._rounds[k] or 1}{(stages or {}).get(k, '')}" for k in sizes
+            }
+            ballots = {key: Ballot(member, names[key], size) for key, size in sizes.items()}
         quick = may_be_quick and whole_world and self.monitor.can_hear_verdict
-        quick = quick and self._client.store.can_wait and not self.earlier_objections(sizes)
+        quick = quick and self._client.store.can_wait and not self._aborted
         return Agreement(member, ballots, stop, stock_peer_waits, may_vote_on_arrival=quick)
 
-    def _ballot(self, key: str) -> str:
-        return f"group/{key}/{self._rounds[key] or 1}"
+    def note_ends(self, agreement: Agreement, together: Mapping[str, bool]) -> None:
+        """Records the subgroups that this rank did not destroy together with its peers."""
+        for key, is_together in together.items():
+            self.note_whole(key)
+            if not is_together:
+                self._aborted[key] = agreement.name_of(key)
 
-    def note_aborted(self, keys: Iterable[str]) -> None:
-        """Records subgroups that this rank did not destroy together with its peers."""
-        self._aborted.update(dict.fromkeys(keys))
+    def note_whole(self, key: str) -> None:
+        """For a group on which the members are in step again."""
+        self._aborted.pop(key, None)
 
     def note_left_open(self, targets: Iterable[Target]) -> None:
         """Records subgroups that this rank destroyed alone. Their Gloo connections stay open for as
@@ -126,9 +134,8 @@ class Peers:
         """A ballot is deleted once every member has torn its group down, and then no peer can still
         have it. A server may abort groups for ever, so each call looks at the latest few. **This
         can block for ever.**"""
-        for key in list(self._aborted)[-_SETTLED_LOOKS:]:
-            arrivals = self.member.key(f"{self._ballot(key)}/arrived")
-            if not self._client.has(arrivals):
+        for key, ballot in list(self._aborted.items())[-_SETTLED_LOOKS:]:
+            if not self._client.has(self.member.key(f"{ballot}/arrived")):
                 self._aborted.pop(key, None)
 
     def leave_subgroups(self, agreement: Agreement, deadline: Deadline) -> Latch[float]:

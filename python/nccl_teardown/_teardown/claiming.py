@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from .._base import arguments, timing
@@ -134,7 +135,7 @@ class Teardowns:
         sweep: Sweep | None,
         claim: Latch[_Claim],
     ) -> None:
-        with self._claims.lock:
+        with self._lock_after_releases(request):
             others, names, targets = self._divide(request)
             teardown = None
             if targets:
@@ -156,6 +157,24 @@ class Teardowns:
         if teardown is not None:
             teardown.run(self._forget)
 
+    @contextlib.contextmanager
+    def _lock_after_releases(self, request: Request) -> Iterator[None]:
+        """A release leaves its groups alive, so it covers no request to end them."""
+        while True:
+            with self._claims.lock:
+                claimed = {
+                    g: c[0] for g in self._asked_for(request) if (c := self._claims.owner_of(g))
+                }
+                releases = {g: owner for g, owner in claimed.items() if owner.keeps_groups}
+                if request.keeps_groups or not releases:
+                    yield
+                    return
+            for group, owner in releases.items():
+                if arguments.cause_to_abort(request.mode_of(group), request.proven_error):
+                    owner.stop.fail(_ESCALATED)
+            for owner in releases.values():
+                self.clock.never().wait(owner.finished)
+
     def _divide(self, request: Request) -> tuple[list[GroupTeardown], list[str], list[Target]]:
         """The teardowns that already have some of the groups, all names, and the other groups."""
         others: dict[GroupTeardown, None] = {}
@@ -170,20 +189,31 @@ class Teardowns:
                 if arguments.cause_to_abort(mode, request.proven_error):
                     owner.stop.fail(_ESCALATED)
             elif not (self._log.have_ended_world or self._claims.is_done(group)):
-                targets.append(self._target_of(group, mode))
-                names.append(targets[-1].name)
+                target = self._target_of(group, mode)
+                if request.keeps_groups:
+                    target.backends = [pair for pair in target.backends if pair[0].is_nccl]
+                if target.backends:
+                    targets.append(target)
+                    names.append(target.name)
         return list(others), names, targets
 
     def _forget(self, teardown: GroupTeardown, targets: list[Target]) -> list[object]:
         with self._claims.lock:
             self._log.keep_report_of(teardown)
             self._torch.records.forget(t.name for t in targets if t.is_registered)
+            self._claims.give_up(targets)
             try:
+                if teardown.keeps_groups:
+                    return list(map(self._put_aside, targets))
                 groups = [target.group for target in targets]
                 return self._torch.forget(groups, whole_world=teardown.whole_world)
             finally:
-                self._claims.give_up(targets)
                 self._log.remove(teardown)
+
+    def _put_aside(self, target: Target) -> object:
+        held = self._torch.put_aside(target)
+        self._claims.revive(target.group)
+        return held
 
 
 class ApartTeardown:
@@ -303,7 +333,8 @@ def tear_down(
     `timing.worst_destroy`, and DEVICE_LOOK more if the driver is stuck."""
     torch, leaks = context.torch, context.leaks
     ending = Ending(Report(earlier_leaks=leaks.count(), doomed=leaks.doomed))
-    if request.whole_world or any(map(torch.is_of_mesh, [*(request.groups or ()), *request.apart])):
+    ended = [] if request.keeps_groups else [*(request.groups or ()), *request.apart]
+    if request.whole_world or any(map(torch.is_of_mesh, ended)):
         torch.clear_mesh_caches()
     device = torch.current_device() if world is None else world.local.device()
     apart = [ApartTeardown(context, handover, request, group, device) for group in request.apart]

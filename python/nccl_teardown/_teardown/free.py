@@ -112,6 +112,8 @@ class BackendFrees:
         self, target: Target, kind: Kind, backend: Backend, cause: Cause | None
     ) -> Cause | None:
         torch, abort = self._context.torch, cause is not None
+        if kind is Kind.RELEASED:
+            return None
         if kind is Kind.GLOO:
             if not abort and (self._alone or target.has_own_store):
                 return None  # No member will join a barrier. As in torch, the destructor drains it.

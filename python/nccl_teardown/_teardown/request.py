@@ -58,6 +58,8 @@ class Request:
     at_exit: bool = False
     # For a failed program whose threads and atexit handlers may still ask torch for their rank.
     stay_registered: bool = False
+    # For a release, which frees only the NCCL backends, and may name the world among `groups`.
+    keeps_groups: bool = False
     apart: list[Group] = field(default_factory=list)
     users: Users | None = None
     overran: Overran = ()

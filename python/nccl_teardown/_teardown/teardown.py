@@ -67,6 +67,7 @@ class GroupTeardown:
         self._request, self._targets, self._rank, self._device = request, targets, rank, device
         self._peers = peers
         self.whole_world, self.stays_registered = request.whole_world, request.stay_registered
+        self.keeps_groups = request.keeps_groups
         self.modes = {target.name: target.mode for target in targets}
         self.is_awaited = Latch[None]()  # Set once another call has asked for one of its groups.
         self.stop = stop.child()
@@ -172,8 +173,8 @@ class GroupTeardown:
                 self._report.diagnosis = self._explainer.after_frees(results, self._end)
         with self._phase("clear"):
             try:
-                if peers and left:
-                    self._leave_store(peers, left, results)
+                if peers and agreement and left:
+                    self._leave_store(peers, agreement, left, results)
             finally:  # Even after an error, or the groups would stay registered for good.
                 if self.stays_registered:
                     self._postponed.append(functools.partial(self._clear, results, forget))
@@ -212,6 +213,7 @@ class GroupTeardown:
             may_be_quick=not (request.error or request.graphs or self._sweep)
             and all(target.mode != "abort" for target in self._targets),
             unique={target.key for target in self._targets if self._torch.is_unique(target.name)},
+            stages={target.key: target.stage for target in self._targets},
         )
 
     @property
@@ -422,7 +424,9 @@ class GroupTeardown:
             return self._decide_alone(agreement, objections, undrained)
         against = objections | undrained
         if self.whole_world:
-            against |= self._peers.earlier_objections(target.key for target in self._targets)
+            against |= self._peers.earlier_objections(
+                t.key for t in self._targets if not t.is_released
+            )
         share = (self._end.at - self._grace_end.at) / 4
         patience = timing.store_patience(max(target.size for target in self._targets))
         slack = min(patience, max(share, timing.SHORTEST_STORE_PATIENCE))
@@ -468,7 +472,8 @@ class GroupTeardown:
     ) -> BackendFrees:
         nccl = [target for target in self._targets if target.uses_nccl]
         names = [target.name for target in nccl if not decision.cause_for(target, Kind.NCCL)]
-        if names and len(names) == len(nccl) and self._torch.has_team_pools():
+        are_all_gone = names and len(names) == len(nccl) and not self.keeps_groups
+        if are_all_gone and self._torch.has_team_pools():
             release = functools.partial(self._release_team_pools, names)
             self._end.within(timing.TEAM_POOLS).wait(
                 BackgroundCall(self._clock, "nvshmem", release).ended
@@ -514,14 +519,16 @@ class GroupTeardown:
             return peers.leave_world(agreement, self._end, at_exit=self._request.at_exit)
         return peers.leave_subgroups(agreement, self._end)
 
-    def _leave_store(self, peers: Peers, left: Latch[float], results: list[Result]) -> None:
+    def _leave_store(
+        self, peers: Peers, agreement: Agreement, left: Latch[float], results: list[Result]
+    ) -> None:
         limit = peers.sign_off_limit() if self.whole_world else timing.STORE_PATIENCE
         alone = self._request.alone
         self._end.within(0 if alone else limit).wait(left)
         # A destroy that is still waiting for the other members needs them to destroy too.
         fine = (Outcome.DESTROYED, Outcome.ABANDONED) if alone else (Outcome.DESTROYED,)
         pairs = zip(self._targets, results, strict=True)
-        peers.note_aborted(t.key for t, r in pairs if r.outcome not in fine)
+        peers.note_ends(agreement, {t.key: r.outcome in fine for t, r in pairs})
         if alone:
             peers.note_left_open(self._targets)
 
@@ -538,7 +545,7 @@ class GroupTeardown:
         held = [*forget(self, self._targets), self._targets, self._request, self._drain]
         self._targets = []
         del self._request, self._drain
-        names = [result.name for result in results if result.released]
+        names = [result.name for result in results if result.released and not self.keeps_groups]
 
         def drop() -> None:
             torch.try_to_bind(device)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -60,34 +61,58 @@ def watch_new_groups(patches: Patches, around: Callable[[Callable[[], Any]], Any
     patches.when_imported(C10D, attach)
 
 
-def watch_frees(patches: Patches, freeing: Callable[[list[Backend]], None]) -> None:
-    """Calls `freeing(backends)` before anyone aborts or shuts down a group or a backend."""
+def watch_frees(patches: Patches, freeing: Callable[[list[Backend], bool], object]) -> None:
+    """Calls `freeing(backends, is_abort)` before anyone aborts or shuts down a group or a backend.
+    If that returns true, it has made the call itself."""
 
-    def tell(target: Any) -> None:
+    def is_taken(target: Any, *, is_abort: bool) -> object:
         with _kept_from_torch("follow the end of a group"):
-            freeing(registries.backends_of(target) if registries.is_group(target) else [target])
+            is_group = registries.is_group(target)
+            return freeing(registries.backends_of(target) if is_group else [target], is_abort)
 
     # For a Python subclass, pybind11 takes these for overrides. It knows that the C++ method is
     # wanted only if the calling frame has the method's name, and the object as its first argument.
     def for_abort(original: Function) -> Function:
         def abort(self: Any, *args: Any, **kwargs: Any) -> Any:
-            tell(self)
-            return original(self, *args, **kwargs)
+            return None if is_taken(self, is_abort=True) else original(self, *args, **kwargs)
 
         return abort
 
     def for_shutdown(original: Function) -> Function:
         def shutdown(self: Any, *args: Any, **kwargs: Any) -> Any:
-            tell(self)
-            return original(self, *args, **kwargs)
+            return None if is_taken(self, is_abort=False) else original(self, *args, **kwargs)
 
         return shutdown
 
-    for class_name in ("ProcessGroup", "Backend", "ProcessGroupNCCL"):
-        owner = getattr(registries.native(), class_name)
-        for name, make in (("abort", for_abort), ("shutdown", for_shutdown)):
-            if name in vars(owner):
-                patches.replace(owner, name, make)
+    def attach(_: ModuleType) -> None:
+        for class_name in ("ProcessGroup", "Backend", "ProcessGroupNCCL"):
+            owner = getattr(registries.native(), class_name, object)
+            for name, make in (("abort", for_abort), ("shutdown", for_shutdown)):
+                if name in vars(owner):
+                    patches.replace(owner, name, make)
+
+    patches.when_imported(C10D, attach)
+
+
+def watch_pools(patches: Patches, changed: Callable[[Backend, Any, bool], None]) -> None:
+    """Calls `changed(backend, pool, is_registered)` for the memory pools of NCCL's backends."""
+
+    def tell(
+        is_on: bool, original: Function, backend: Any, pool: Any, *more: Any, **kw: Any
+    ) -> Any:
+        result = original(backend, pool, *more, **kw)
+        with _kept_from_torch("follow a memory pool"):
+            changed(backend, pool, is_on)
+        return result
+
+    def attach(_: ModuleType) -> None:
+        names = ("ProcessGroupNCCL", "ProcessGroupNCCL2")
+        for owner in {getattr(registries.native(), name, None) for name in names}:
+            if hasattr(owner, "register_mem_pool"):
+                patches.wrap(owner, "register_mem_pool", functools.partial(tell, True))
+                patches.wrap(owner, "deregister_mem_pool", functools.partial(tell, False))
+
+    patches.when_imported(C10D, attach)
 
 
 def watch_captures(patches: Patches, captures: Callable[[], Captures]) -> None:

@@ -135,6 +135,14 @@ def is_dead(device: int | None) -> bool:
     return _core.is_sticky_error(_call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total)))
 
 
+def free_bytes(device: int | None) -> int | None:
+    """Of the whole device. Can block for ever."""
+    bind_for_reading(device)
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    failed = device is None or _call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
+    return None if failed else free.value
+
+
 def synchronize_all() -> None:
     """Can block for ever, and spoils any graph capture that is under way."""
     for device in _in_use():

@@ -24,14 +24,19 @@ def checked(graphs: object) -> list[Any]:
     return listed
 
 
+def instances_of(base: type) -> list[Any]:
+    """Walks the whole heap with the GIL held."""
+    classes = [base]
+    for known in classes:
+        classes += known.__subclasses__()
+    return [item for item in gc.get_referrers(*classes) if type(item) in classes]
+
+
 def live(seconds: float) -> list[Any] | None:
     """Walks the whole heap with the GIL held. None if that could take longer than `seconds`."""
     if sys.getallocatedblocks() * timing.HEAP_WALK > seconds:
         return None
-    classes = [sys.modules["torch"].cuda.CUDAGraph] if "torch" in sys.modules else []
-    for known in classes:
-        classes += known.__subclasses__()
-    return [item for item in gc.get_referrers(*classes) if type(item) in classes]
+    return instances_of(sys.modules["torch"].cuda.CUDAGraph) if "torch" in sys.modules else []
 
 
 def _is_captured(graph: Any) -> bool:
@@ -71,6 +76,10 @@ class Captures:
         if (before := self._before.pop(graph, None)) is not None:
             used = (group for group, count in _counts().items() if count != before.get(group, 0))
             self._held[graph] = weakref.WeakSet(used)
+
+    def any_unseen(self, seconds: float) -> bool:
+        """Whether a live graph was captured while nobody told us. Takes about `seconds` at most."""
+        return any(g not in self._held and _is_captured(g) for g in live(seconds) or ())
 
     def holders(self, groups: Iterable[Group]) -> list[Any]:
         listed, known = list(groups), [ref() for ref in self._held.keyrefs()]

@@ -32,7 +32,7 @@ def wait_for_completion_hooks(group: Group) -> None:
         need(group, "_wait_for_pending_works")()
 
 
-def free_classic(backend: Backend, *, abort: bool, begun: Callable[[], None]) -> None:
+def free_classic(backend: Backend, *, abort: bool, begun: Callable[[], object]) -> None:
     """ProcessGroupNCCL, whose shutdown() crashes inside an NCCL group. Can block for ever."""
     begun()
     backend.abort() if abort else backend.shutdown()
@@ -41,16 +41,17 @@ def free_classic(backend: Backend, *, abort: bool, begun: Callable[[], None]) ->
 def free_nccl2(
     backend: Backend,
     library: _core.Library | None,
-    log_level_lock: threading.Lock,
+    log_level_lock: threading.Lock | None,
     *,
     abort: bool,
-    begun: Callable[[], None],
+    begun: Callable[[], object],
 ) -> None:
     """ProcessGroupNCCL2. Can block for ever.
 
     It holds one process-wide mutex around every NCCL call, so a blocked free would keep the other
     groups from raising their abort flags. Inside an NCCL group the call only raises the flag and
-    queues the free, which then runs here, outside the mutex.
+    queues the free, which then runs here, outside the mutex. With no `log_level_lock`, an abort
+    leaves the backend as torch's own would.
     """
     if abort and is_reconfigurable(backend):
         _revoke_and_free(backend, begun)
@@ -66,11 +67,11 @@ def free_nccl2(
         result = NcclResult(library.group_end())
     if result.is_error:
         raise NcclError("ncclGroupEnd failed", result)
-    if abort:
+    if abort and log_level_lock is not None:
         _mark_finalized(backend, log_level_lock)
 
 
-def _revoke_and_free(backend: Backend, begun: Callable[[], None]) -> None:
+def _revoke_and_free(backend: Backend, begun: Callable[[], object]) -> None:
     """With enable_reconfigure, abort() only stops the work and keeps the communicator."""
     try:
         backend.abort()

@@ -24,11 +24,13 @@ _PEER = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
 _RECENT, _PENDING, _PEERS = 3, 8, 16  # How many of each are kept for a group.
 _MAKE_GROUPS = ("init_process_group", "new_group")
 _DDP_SETUP, _LOADER = "torch.distributed.utils", "torch.utils.data.dataloader"
+_UNRECORDED = (Kind.RELEASED, Kind.OTHER)
 _RECENT_GROUPS = 4  # Finished operations are kept only for the groups that were used last.
 
 
 def _key(target: Target, kind: Kind) -> str:
-    return target.key + ("" if kind.is_nccl or not target.uses_nccl else "-gloo")
+    is_half = not kind.is_nccl and (target.uses_nccl or target.is_released)
+    return target.key + "-gloo" * is_half
 
 
 def _side_thread(entry: Entry) -> str:
@@ -85,6 +87,14 @@ def _state(
     return group._replace(started=started, operations=tuple(kept), traffic=known)
 
 
+def partners_of(name: str) -> set[int]:
+    """The ranks in a group that are on record as this one's peers in a send or a receive. Can block
+    for ever."""
+    own = (entry for entry in Records().history(nccl=True)[0] if entry["process_group"][0] == name)
+    found = (_PEER.search(str(entry.get("profiling_name", ""))) for entry in own)
+    return {int(match[2]) for match in found if match}
+
+
 def group_states(
     records: Records, targets: Sequence[Target], *, idle: bool, gloo_before: int | None = None
 ) -> tuple[list[GroupState], bool]:
@@ -101,7 +111,7 @@ def group_states(
                 by_group[is_nccl, entry["process_group"][0]].append(entry)
     has_work = False
     for target in (target for target in targets if target.size > 1):
-        for kind, backend in (pair for pair in target.backends if pair[0] is not Kind.OTHER):
+        for kind, backend in (pair for pair in target.backends if pair[0] not in _UNRECORDED):
             started, entries = -1, by_group[kind.is_nccl, target.name]
             with contextlib.suppress(AttributeError, RuntimeError):
                 started = int(backend._get_sequence_number_for_group())

@@ -22,7 +22,7 @@ class Probe:
         self._nccl: list[Backend] = []
         self._gloo: list[Backend] = []
         for kind, backend in zip(kinds, self.backends, strict=True):
-            if kind is not Kind.OTHER:
+            if kind is Kind.GLOO or kind.is_nccl:
                 (self._gloo if kind is Kind.GLOO else self._nccl).append(backend)
         self._gloo_count = self._gloo and self._count_gloo()
         self.uses_device = len(self._gloo) < len(kinds) or not kinds
@@ -59,6 +59,10 @@ class Probes:
         self._known = weakref.WeakKeyDictionary[
             Group, tuple[list[Kind], list[_core.TorchBackend]]
         ]()
+
+    def forget(self, group: Group) -> None:
+        """Call before it loses a backend."""
+        self._known.pop(group, None)
 
     def __call__(self, group: Group) -> Probe:
         if (known := self._known.get(group)) is None:

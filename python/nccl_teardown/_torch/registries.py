@@ -102,7 +102,7 @@ def resolve(name: str) -> Group | None:
         return None
 
 
-def _own_name(group: Group) -> str:
+def own_name(group: Group) -> str:
     try:
         return str(getattr(group, "group_name", ""))
     except RuntimeError:  # It has none.
@@ -111,7 +111,7 @@ def _own_name(group: Group) -> str:
 
 def was_unregistered(group: Group) -> bool:
     """Whether torch made it, and has since destroyed or aborted it."""
-    name, described = _own_name(group), getattr(group, "group_desc", "")
+    name, described = own_name(group), getattr(group, "group_desc", "")
     is_torchs = described in ("undefined", "default_pg") or re.fullmatch(r"\d+|[0-9a-f]{40}", name)
     return bool(name and described and is_torchs) and resolve(name) is not group
 
@@ -142,7 +142,7 @@ def described_as(text: str) -> str:
 
 def name_of(group: Group) -> str:
     """A group that torch did not make may have none, and is then called by its class."""
-    name = registry("pg_names").get(group) or _own_name(group)
+    name = registry("pg_names").get(group) or own_name(group)
     return str(name or f"{type(group).__name__} at {id(group):#x}")
 
 
@@ -178,7 +178,7 @@ def forget(doomed: Iterable[Group], *, whole_world: bool) -> list[object]:
             module._world.comms[:] = [c for c in module._world.comms if c not in comms]
             held += comms
         name = registry("pg_names").get(group)
-        if name is None and (own := _own_name(group)) and resolve(own) is group:
+        if name is None and (own := own_name(group)) and resolve(own) is group:
             name = own
         held += [registry(table).pop(group, None) for table in _BY_GROUP]
         held.append(recorders.pop(group, None))
@@ -192,6 +192,26 @@ def forget(doomed: Iterable[Group], *, whole_world: bool) -> list[object]:
         module._world.group_count = 0
         module._update_default_pg(None)  # Last, since another thread may then initialize again.
     return held
+
+
+def entries_of(group: Group) -> dict[str, Any]:
+    """What `enter` needs to undo `forget`."""
+    tables = (table for table in _BY_GROUP if table != "pg_coalesce_state")
+    entries = {table: registry(table)[group] for table in tables if group in registry(table)}
+    return entries | {"tags": [tag for tag, all in registry("tags_to_pg").items() if group in all]}
+
+
+def has_name(name: str) -> bool:
+    return name in registry("pg_names").values()
+
+
+def enter(group: Group, entries: dict[str, Any]) -> None:
+    for table in reversed(_BY_GROUP):  # Other threads find it through the first.
+        if table in entries:
+            registry(table)[group] = entries[table]
+    for tag in entries["tags"]:
+        registry("tags_to_pg").setdefault(tag, []).append(group)
+    c10d()._register_process_group(entries["pg_names"], group)
 
 
 def _torchcomms_of(backends: Iterable[Backend]) -> list[Any]:

@@ -22,6 +22,8 @@ from . import (
     registries,
     stock_peers,
 )
+from .registries import Group
+from .releases import Releases
 from .stores import (
     WorldStore,
     another_client,
@@ -57,7 +59,6 @@ class Torch:
     is_non_member = staticmethod(registries.is_non_member)
     is_communicating = staticmethod(registries.is_communicating)
     check_support = staticmethod(registries.check_support)
-    forget = staticmethod(registries.forget)
     finalize_torchcomms = staticmethod(registries.finalize_torchcomms)
     has_team_pools = staticmethod(registries.has_team_pools)
     release_team_pools = staticmethod(registries.release_team_pools)
@@ -65,7 +66,6 @@ class Torch:
     calls_in_progress = staticmethod(calls.in_progress)
     activity_of = staticmethod(calls.activity_of)
     others_work = staticmethod(calls.others_work)
-    target_of = staticmethod(Target.of)
     leak = staticmethod(_core.leak)
 
     store_of = staticmethod(WorldStore.of)
@@ -84,6 +84,7 @@ class Torch:
     is_stream = staticmethod(probe.is_stream)
     is_capturing = staticmethod(probe.is_capturing)
     device_is_dead = staticmethod(devices.is_dead)
+    free_bytes = staticmethod(devices.free_bytes)
     was_aborted = staticmethod(flight_recorder.was_aborted)
     has_sleeping_watchdog = staticmethod(flight_recorder.has_sleeping_watchdog)
     recorded_error = staticmethod(flight_recorder.recorded_error)
@@ -109,6 +110,7 @@ class Torch:
     watch_groups = staticmethod(attachment.watch_groups)
     watch_new_groups = staticmethod(attachment.watch_new_groups)
     watch_frees = staticmethod(attachment.watch_frees)
+    watch_pools = staticmethod(attachment.watch_pools)
     watch_captures = staticmethod(attachment.watch_captures)
     watch_async_saves = staticmethod(attachment.watch_async_saves)
     watch_init = staticmethod(attachment.watch_init)
@@ -118,7 +120,18 @@ class Torch:
         self.log_level_lock = threading.Lock()
         self.watchdogs, self.records = Watchdogs(), flight_recorder.Records()
         self.probe, self.captures = probe.Probes(), graphs.Captures()
-        self._current_device = devices.CurrentDevice()
+        self.releases, self._current_device = Releases(), devices.CurrentDevice()
+
+    def target_of(self, group: Group, mode: str) -> Target:
+        return Target.of(group, mode, self.releases.stage_of(group))
+
+    def forget(self, groups: list[Group], *, whole_world: bool) -> list[object]:
+        self.releases.remember([] if whole_world else groups)
+        return registries.forget(groups, whole_world=whole_world)
+
+    def put_aside(self, target: Target) -> list[object]:
+        self.probe.forget(target.group)
+        return self.releases.put_aside(target)
 
     def current_device(self, training_device: int | None = None) -> int | None:
         return self._current_device(training_device)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .._base.ranks import pack
-from . import registries, stores
+from . import registries, stand_in, stores
 from .registries import Backend, Group
 
 _NOT_OWN = ("torch", "pybind11_builtins", "builtins")
@@ -20,10 +20,13 @@ class Kind(enum.Enum):
     NCCL = enum.auto()
     NCCL2 = enum.auto()
     GLOO = enum.auto()
+    RELEASED = enum.auto()  # It stands in for an NCCL backend.
     OTHER = enum.auto()
 
     @classmethod
     def of(cls, backend: Backend) -> Kind:
+        if stand_in.refusal_of(backend):
+            return cls.RELEASED
         if registries.is_instance(backend, "ProcessGroupNCCL2", "ProcessGroupNCCLLazy"):
             return cls.NCCL2
         if registries.is_instance(backend, "ProcessGroupNCCL"):
@@ -53,16 +56,17 @@ class Target:
     has_own_store: bool = False
     description: str = ""
     is_registered: bool = True  # torch records the work of no other group under its name.
+    stage: str = ""  # Tells the teardowns of a group that is released and rebuilt apart.
 
     @classmethod
-    def of(cls, group: Group, mode: str) -> Target:
+    def of(cls, group: Group, mode: str, stage: str = "") -> Target:
         name, ranks = registries.name_of(group), sorted(registries.ranks_of(group))
         is_registered = registries.is_registered(group)
         key = key_of(name, ranks)
         backends = [(Kind.of(backend), backend) for backend in registries.backends_of(group)]
         backends = backends or [(Kind.OTHER, group)]
         more = (stores.has_own_store(group), registries.description_of(group), is_registered)
-        return cls(group, name, key, len(ranks), mode, backends, ranks, *more)
+        return cls(group, name, key, len(ranks), mode, backends, ranks, *more, stage)
 
     @property
     def label(self) -> str:
@@ -87,6 +91,10 @@ class Target:
             if kind.__module__.split(".")[0] not in _NOT_OWN
         ]
         return bool(own) and not any({"shutdown", "abort"} & vars(kind).keys() for kind in own)
+
+    @property
+    def is_released(self) -> bool:
+        return any(kind is Kind.RELEASED for kind, _ in self.backends)
 
     @property
     def uses_nccl(self) -> bool:

@@ -122,6 +122,15 @@ class QuietBackend:
         return timing.PEER_TIMEOUT if limit is None else float(limit.total_seconds())
 
 
+def _as_quiet(backend: Backend, group: Group, name: str, before: set[int] | None) -> QuietBackend:
+    """`before` has the watchdogs' threads from before it was made, if it was made alone."""
+    description = one_line(registries.description_of(group)[:80])
+    shown = f"{name!r} [{description}]" if description else repr(name)
+    is_classic = Kind.of(backend) is Kind.NCCL
+    thread = _new_watchdog_thread(before) if is_classic and before is not None else ""
+    return QuietBackend(backend, name, shown, (registries.world() or group).rank(), thread)
+
+
 def _last_dump(rank: int) -> float:
     """When torch last wrote that rank's flight recorder to a file, on the wall clock."""
     cache = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
@@ -142,7 +151,7 @@ class Watchdogs:
 
     def __init__(self) -> None:
         self._quiet = weakref.WeakSet[Group]()
-        self._lock = threading.RLock()
+        self._lock, self._classic_turn = threading.RLock(), threading.Lock()
         self._makers: list[set[int]] = []  # For each group that is being made, who else made one.
 
     @contextlib.contextmanager
@@ -179,16 +188,23 @@ class Watchdogs:
             return made, []
         self._quiet.add(group)
         name = str(registries.registry("pg_names").get(group, "?"))
-        description = one_line(registries.description_of(group)[:80])
-        shown = f"{name!r} [{description}]" if description else repr(name)
-        rank = (registries.world() or group).rank()
+        alone = before if len(makers) == 1 else None
+        return made, [_as_quiet(b, group, name, alone) for b in _with_watchdog(group)]
 
-        def thread_of(backend: Backend) -> str:
-            is_known = Kind.of(backend) is Kind.NCCL and len(makers) == 1
-            return _new_watchdog_thread(before) if is_known else ""
-
-        backends = _with_watchdog(group)
-        return made, [QuietBackend(b, name, shown, rank, thread_of(b)) for b in backends]
+    def remake(
+        self, group: Group, kind: Kind, make: Callable[[], Backend], *, quietly: bool
+    ) -> tuple[Backend, list[QuietBackend]]:
+        """The same for a new backend of `group`. That is quiet also if the last one was."""
+        if not (kind.is_nccl and would_kill() and (quietly or group in self._quiet)):
+            return make(), []
+        # One at a time, so that its thread can be told. The classic constructor waits for nobody.
+        with self._classic_turn if kind is Kind.NCCL else contextlib.nullcontext():
+            before = set(threads.named(_CLASSIC_THREAD))
+            with self._quiet_environment() as makers:
+                backend = make()
+            self._quiet.add(group)
+            alone = before if len(makers) == 1 else None
+            return backend, [_as_quiet(backend, group, registries.name_of(group), alone)]
 
     def is_lethal(self, group: Group) -> bool:
         """Whether its watchdog ends the process after an error, as far as the variables tell."""

@@ -57,6 +57,9 @@ class TeardownLog:
         self.freed = [*self.freed, *teardown.keys][-_KEYS_KEPT:]
         self.running = [other for other in self.running if other is not teardown]
 
+    def note_rebuilt(self, key: str) -> None:
+        self.freed = [other for other in self.freed if other != key]
+
     def report(self) -> Report:
         """Every teardown so far, whether or not its caller waited for it."""
         running = self.running

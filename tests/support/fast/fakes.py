@@ -68,6 +68,7 @@ class FakeTorch(Torch):
     recorded_error = wait_for_completion_hooks = stock_peer_waits = is_non_member = nothing
     watch_groups = watch_async_saves = watch_init = is_communicating = close_gloo = nothing
     is_backend = is_mesh = is_of_mesh = clear_mesh_caches = launchers_store = nothing
+    watch_frees = watch_pools = nothing
     watch_new_groups = watch_captures = has_sleeping_watchdog = has_own_store = nothing
     stop_reading_counts = nothing
     others_work = staticmethod(lambda thread, daemons: False)

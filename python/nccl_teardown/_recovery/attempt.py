@@ -1,0 +1,222 @@
+"""One try at giving one group new backends."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import uuid
+from dataclasses import dataclass, field
+
+from .._base.background_call import BackgroundCall
+from .._base.clock import Latch
+from .._base.ranks import named
+from .._base.stop import StopSignal
+from .._errors import describe
+from .._job.process import Process
+from .._job.supervisor import supervise
+from .._report import Reason
+from .._store.membership import GroupMembership
+from .._store.peers import Peers
+from .._store.rendezvous import Rendezvous
+from .._torch import observation, registries, releases
+from .._torch.blueprint import Blueprint, blueprints_of
+from .._torch.registries import Backend, Group
+from .._torch.target import Kind, key_of
+from .._torch.watchdogs import QuietBackend
+from .._world.world import World
+
+
+@dataclass
+class _Built:
+    """The new backends of one round, so far."""
+
+    backends: list[Backend] = field(default_factory=list)
+    carriers: list[Group] = field(default_factory=list)
+    quiet: list[QuietBackend] = field(default_factory=list)
+    stores: list[tuple[Blueprint, registries.Store]] = field(default_factory=list)
+    resets_reducers: bool = False
+
+
+def needs_rebuild(process: Process, group: Group) -> bool:
+    return process.torch.releases.is_released(group) or group in process.context.claims.aborted
+
+
+class Attempt:
+    """It runs on a thread of its own, which starts at once. Any thread may read, and nothing waits.
+
+    Once `given_up` is set, it ends as soon as the store has answered. `trouble` then says why the
+    group is as it was, or is empty.
+    """
+
+    def __init__(
+        self,
+        process: Process,
+        world: World | None,
+        group: Group,
+        device: int | None,
+        given_up: Latch[None],
+    ) -> None:
+        self._process, self._clock, self._torch = process, process.clock, process.torch
+        self._group, self._given_up = group, given_up
+        self._history = history = process.torch.releases.history_of(group)
+        self._identity = identity = history.identity
+        self._world = None if history.has_own_store else world
+        self._device = getattr(identity.bound_device, "index", device)
+        self._key = key_of(identity.name, sorted(identity.ranks))
+        self.label = registries.described_as(identity.description) or identity.name
+        self.members = identity.ranks if self._world else []
+        self.trouble = "the store does not answer"
+        self.ended, self._held = Latch[None](), list[object]()
+        earlier, history.attempt = history.attempt, self.ended
+        if error := BackgroundCall(self._clock, "rebuild", lambda: self._run(earlier)).error:
+            self._end(describe(error))
+
+    def _end(self, trouble: str) -> None:
+        if not self.ended.is_set:
+            self.trouble = trouble
+            self.ended.set(None)
+
+    def _run(self, earlier: Latch[None] | None) -> None:
+        try:
+            if earlier is not None:
+                self._clock.never().wait(earlier)
+            with contextlib.ExitStack() as stack:
+                if needs_rebuild(self._process, self._group):
+                    self._rebuild(self._rendezvous(stack))
+            self._end("")
+        except Exception as error:
+            self._end(describe(error))
+
+    def _rendezvous(self, stack: contextlib.ExitStack) -> Rendezvous | None:
+        process, rank, size = self._process, self._identity.rank, len(self._identity.ranks)
+        if size == 1:
+            return None
+        peers, key = self._world and self._world.peers, self._key
+        if peers is None:
+            if (store := self._torch.store_of(self._group)) is None:
+                raise RuntimeError("it has no store")
+            stop, key = StopSignal(process.context.hurry), "own"  # Its members' names can differ.
+            parts = (process.context, process.handover, store, stop, stop, rank, size)
+            stack.callback((peers := Peers(*parts, membership=GroupMembership)).close)
+        return Rendezvous(peers.member, key, rank, size, self._history.first_round)
+
+    def _rebuild(self, meeting: Rendezvous | None) -> None:
+        history, trouble = self._history, "it had no time"
+        flags = [history.was_connected, bool(history.refusal and history.refusal.has_cut_backward)]
+        while not self._given_up.is_set:
+            number, history.round = history.round, history.round + 1
+            name = meeting.gather(number, flags, self._given_up) if meeting else uuid.uuid4().hex
+            if name is None:
+                if meeting and self._given_up.is_set:
+                    absent = [self._identity.ranks[index] for index in meeting.missing(number)]
+                    trouble = f"{named(absent)} did not come" if absent else "it came too late"
+                continue
+            built = _Built()
+            # Even with no time left: the others may be inside NCCL, and only this frees them.
+            work = functools.partial(self._build, built, name, meeting, number, flags)
+            call = BackgroundCall(self._clock, "connect", work)
+            is_final, trouble = self._await(call, meeting, number)
+            if not (trouble or (trouble := self._put_in(built))):
+                self._end("")
+                return self._tidy(built, meeting, number)
+            discard = functools.partial(self._discard, built, call)
+            self._process.context.leaks.add(BackgroundCall(self._clock, "abort", discard))
+            if is_final:
+                break
+        self._end(trouble)
+
+    def _await(
+        self, call: BackgroundCall[None], meeting: Rendezvous | None, number: int
+    ) -> tuple[bool, str]:
+        """Whether another round would be in vain, and the trouble."""
+        if meeting is None:
+            if self._clock.never().wait(call.ended, self._given_up) and call.succeeded():
+                return True, ""
+            return True, describe(call.error) if call.error else "NCCL did not connect"
+        verdict = meeting.confirm(number, call, self._given_up)
+        if verdict.everyone_voted:
+            self._history.first_round = number + 1
+            return True, ""
+        if verdict.reason is Reason.ERROR:
+            return True, f"rank {verdict.rank} could not connect: {verdict.detail}"
+        return False, "all members came, and then one did not finish connecting"
+
+    def _build(
+        self, built: _Built, name: str, meeting: Rendezvous | None, number: int, flags: list[bool]
+    ) -> None:
+        torch, group, identity, history = self._torch, self._group, self._identity, self._history
+        connects, built.resets_reducers = meeting.any_has(number, flags) if meeting else flags
+        torch.bind(self._device)
+        options = self._process.options
+        # An abort has ended every backend of the group, and a release only NCCL's.
+        was_aborted = group in self._process.context.claims.aborted
+        blueprints = [history.blueprint] if history.blueprint else []
+        for blueprint in blueprints + (blueprints_of(group) if was_aborted else []):
+            store = torch.with_prefix(
+                f"rebuilt-{name}-{blueprint.kind.name}", group.get_group_store()
+            )
+            # A wait holds the client that the groups share. It is safe only on a lower rank.
+            if blueprint.kind is Kind.GLOO or identity.ranks[0] != min(identity.ranks):
+                store = store.clone()
+            built.stores.append((blueprint, store))
+            backend, quiet = torch.watchdogs.remake(
+                group,
+                blueprint.kind,
+                functools.partial(blueprint.construct, identity, store, self._device),
+                quietly=options is not None and not options.keep_watchdog and bool(self._world),
+            )
+            built.backends.append(backend)
+            built.quiet += quiet
+            built.carriers.append(blueprint.carrier_of(backend, identity, store))
+            if connects:
+                blueprint.connect(backend, identity, self._device)
+
+    def _put_in(self, built: _Built) -> str:
+        """Returns the trouble."""
+        process, group, world = self._process, self._group, self._world
+        claims = process.context.claims
+        with claims.lock:
+            is_over = world is not None and world.teardowns.have_ended_world
+            if is_over or claims.owner_of(group) or group in claims.destroyed:
+                return "it was destroyed meanwhile"
+            self._torch.probe.forget(group)
+            self._held = self._torch.releases.put_in(group, built.carriers)
+            claims.revive(group)
+            if world is not None:
+                self._torch.records.forget([self._identity.name])
+                world.teardowns.note_rebuilt(self._key)
+                if world.peers:
+                    world.peers.note_whole(self._key)
+        if built.resets_reducers:
+            releases.reset_reducers(group)
+        if built.quiet:
+            with process.lock:
+                process.watchdog.take(built.quiet)
+            supervise(process)
+        built.carriers.clear()
+        return ""
+
+    def _tidy(self, built: _Built, meeting: Rendezvous | None, number: int) -> None:
+        history, identity = self._history, self._identity
+        used, history.used_stores = history.used_stores, built.stores
+        if meeting is not None:
+            meeting.sign_off(number)
+        self._torch.bind_for_reading(self._device)
+        for blueprint, store in used:
+            is_lazy = blueprint.kind is Kind.NCCL and identity.bound_device is None
+            partners = observation.partners_of(identity.name) if is_lazy else ()
+            for key in blueprint.store_keys(identity, partners):
+                store.delete_key(key)
+        self._held.clear()
+
+    def _discard(self, built: _Built, call: BackgroundCall[None]) -> None:
+        torch = self._torch
+        self._clock.never().wait(call.ended)
+        self._history.used_stores += built.stores
+        torch.try_to_bind(self._device)
+        for backend in built.backends:
+            if Kind.of(backend) is Kind.NCCL2:
+                library, lock = torch.nccl_library(), torch.log_level_lock
+                torch.free_nccl2(backend, library, lock, abort=True, begun=lambda: None)
+            else:
+                backend.abort()
