@@ -10,6 +10,7 @@ from .environments import ROOT, TEST_TOOLS, Check, Environment, main
 _TORCH_TESTS = (
     "tests/groups",
     "tests/simulator",
+    "tests/recovery/test_release.py",
     "tests/job/test_guard.py",
     "tests/job/test_harmless.py",
     "tests/job/test_public_failures.py",

@@ -17,6 +17,8 @@ def pytest_addoption(parser):
     parser.addoption("--incidents", type=int, default=7, help="incidents to explain")
     parser.addoption("--reported", type=int, default=2, help="incidents from public reports")
     parser.addoption("--cycles", type=int, default=12, help="weight transfers, with faults")
+    parser.addoption("--release-cycles", type=int, default=4, help="releases and rebuilds")
+    parser.addoption("--release-faults", type=int, default=2, help="of the 24 faults in those")
     parser.addoption("--jobs", type=int, default=150, help="schedules of jobs in one process")
     parser.addoption("--programs", type=int, default=12, help="generated programs to compare")
     parser.addoption(

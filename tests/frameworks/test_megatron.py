@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import nccl_teardown as nt
+from nccl_teardown._cli.simulate import RANKS_PER_HOST
 from support import docs, rank
 from support.launcher import NCCL_LOG
 
@@ -207,8 +208,12 @@ def test_a_moved_attachment_point_is_named_and_nothing_changes(ranks):
     ranks(main, size=1, install=INSTALL).succeed(200)
 
 
-@pytest.mark.parametrize("stuck", [False, True], ids=["healthy", "stuck"])
+@pytest.mark.parametrize(
+    "stuck", [pytest.param(False, marks=pytest.mark.slow), True], ids=["released", "stuck"]
+)
 def test_its_pipeline_schedule_runs_and_is_torn_down(ranks, stuck):
+    """The healthy one has four ranks on two hosts, and releases its groups between the steps."""
+
     def main(install, stuck):
         from megatron.core import parallel_state
         from megatron.core.enums import ModelType
@@ -222,13 +227,13 @@ def test_its_pipeline_schedule_runs_and_is_torn_down(ranks, stuck):
                 self.received = received[0]
 
         def forward(batches, model):
-            given = torch.empty(4, 2, 8, device="cuda") if rank.index == 0 else model.received
+            given = torch.empty(4, 2, 8, device="cuda") if is_first else model.received
             return model(given) + 1, lambda output: (output.sum(), {"done": True})
 
         exec(install)
         rank.init("nccl")
         parallel_state.initialize_model_parallel(pipeline_model_parallel_size=2)
-        model = Stage(8, 8).cuda()
+        model, is_first = Stage(8, 8).cuda(), parallel_state.is_pipeline_first_stage()
         model.config = TransformerConfig(
             num_layers=2,
             hidden_size=8,
@@ -237,7 +242,7 @@ def test_its_pipeline_schedule_runs_and_is_torn_down(ranks, stuck):
             pipeline_dtype=torch.float32,
             batch_p2p_sync=False,
         )
-        for _ in range(2 + (stuck and rank.index == 1)):
+        for step in range(2 + (stuck and rank.index == 1)):
             losses = get_forward_backward_func()(
                 forward_step_func=forward,
                 data_iterator=None,
@@ -246,9 +251,16 @@ def test_its_pipeline_schedule_runs_and_is_torn_down(ranks, stuck):
                 seq_length=4,
                 micro_batch_size=2,
             )
-            assert len(losses) == 3 * rank.index and model.weight.grad is not None
+            assert len(losses) == 3 * (not is_first) and model.weight.grad is not None
+            dist.all_reduce(model.weight.grad, group=parallel_state.get_data_parallel_group())
+            if not stuck and step == 0:
+                assert nt.release().clean
+                nt.rebuild()
         report = nt.destroy_process_group(grace=3 if stuck else None)
         assert report.released and report.clean == (not stuck), report
 
-    for process in ranks(main, install=INSTALL, stuck=stuck, env=NCCL_LOG).succeed(200):
-        assert ("Abort" in process.frees) == stuck and "not modelled" not in process.err, process
+    env, size = NCCL_LOG | {RANKS_PER_HOST: "2"}, 2 if stuck else 4
+    for process in ranks(main, size=size, install=INSTALL, stuck=stuck, env=env).succeed(300):
+        assert ("Abort COMPLETE" in process._read("nccl")) == stuck
+        assert not stuck or "Abort" in process.frees
+        assert "not modelled" not in process.err, process

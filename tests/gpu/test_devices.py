@@ -269,6 +269,30 @@ def test_the_device_memory_comes_back(gpu_ranks):
     gpu_ranks(main).succeed()
 
 
+def test_a_release_gives_the_memory_back_and_a_rebuild_works(gpu_ranks):
+    def main():
+        def free_bytes():
+            rank.meet()
+            free = torch.cuda.mem_get_info()[0]
+            rank.meet()
+            return free
+
+        groups = rank.init("nccl", 3)
+        nt.release().raise_for_status()  # NCCL's kernels stay loaded.
+        before, began = free_bytes(), time.monotonic()
+        nt.rebuild(timeout=60)
+        rank.note(rebuild_seconds=time.monotonic() - began)
+        for group in groups:
+            dist.all_reduce(values := torch.ones(8, device="cuda"), group=group)
+            assert values.tolist() == [2] * 8
+        taken, report = before - free_bytes(), nt.release()
+        kept = before - free_bytes()
+        rank.note(seconds=report.seconds, taken=taken, kept=kept, reported=report.freed_bytes)
+        assert report.clean and kept < taken / 10
+
+    gpu_ranks(main, runner=[]).succeed()
+
+
 def test_a_live_graph_named_and_found(gpu_ranks):
     def main():
         for how in ("named", "found"):

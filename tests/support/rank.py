@@ -1,6 +1,7 @@
 """What a rank of a test uses. Its working folder is shared with its peers and with the test."""
 
 import concurrent.futures
+import contextlib
 import ctypes
 import json
 import os
@@ -202,3 +203,11 @@ def save(name, value=""):
     """Appends to a file that a comparison with plain torch looks at."""
     with open(f"{name}-{index}.saved", "a") as file:
         file.write(f"{value}\n")
+
+
+def thread_names():
+    names = []
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # It has ended.
+            names.append((task / "comm").read_text().strip())
+    return names

@@ -51,6 +51,7 @@ if __name__ == "__main__":
     gc.freeze()  # Or each rank would copy the whole heap, only to collect it at exit.
     request = serve()
     os.setsid()
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # nohup ignores it.
     for descriptor, path in enumerate([os.devnull, request["stdout"], request["stderr"]]):
         os.dup2(os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND), descriptor)
     faulthandler.register(signal.SIGRTMAX)  # A test asks for the stacks of a rank that hangs.

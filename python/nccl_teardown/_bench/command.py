@@ -17,7 +17,7 @@ from .layout import Layout
 
 _DESCRIPTION = """Measures teardown, on GPUs if there are any and otherwise on the simulated device.
 Under torchrun or srun it uses that job's ranks; otherwise it starts two of its own."""
-_JOB_SUITES = ("latency", "recovery")
+_JOB_SUITES = ("latency", "recovery", "release")
 SUITES = (*_JOB_SUITES, "overhead", "exit", "scale")
 HEADLINE: dict[str, Any] = {
     "suites": ["latency"],

@@ -95,7 +95,7 @@ def _raw(case: Case, rank: Rank, comms: list[Communicator]) -> Timed:
     return at_once
 
 
-def _use(groups: list[Any]) -> list[Any]:
+def use(groups: list[Any]) -> list[Any]:
     """One finished collective on each group, so that all of them have a communicator."""
     import torch
     import torch.distributed as dist
@@ -112,7 +112,7 @@ def _make_groups(case: Case, rank: Rank, layout: Layout) -> list[Any]:
 
     dist.init_process_group(case.stack)
     made = [(ranks, dist.new_group(ranks)) for ranks in layout.subgroups(case.count - 1)]
-    return _use([dist.group.WORLD, *(group for ranks, group in made if rank.rank in ranks)])
+    return use([dist.group.WORLD, *(group for ranks, group in made if rank.rank in ranks)])
 
 
 def _torch(case: Case, rank: Rank, groups: list[Any]) -> Timed:
@@ -144,7 +144,7 @@ def _make_megatron(layout: Layout) -> list[Any]:
         dist.init_process_group("nccl")
     parallel_state.initialize_model_parallel(layout.tensor, layout.pipeline)
     made = parallel_state._global_process_group_list
-    return _use([group for group in made if dist.get_backend(group) != "gloo"])
+    return use([group for group in made if dist.get_backend(group) != "gloo"])
 
 
 def _megatron(case: Case, groups: list[Any]) -> Timed:

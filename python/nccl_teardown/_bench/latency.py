@@ -27,7 +27,11 @@ _GOLDEN = 0.618034
 _MEDIANS = ("remake_seconds", "taken_bytes", "returned_bytes", "load")
 
 
-def _free_memory(rank: Rank) -> int:
+def point_in_poll(trial: int) -> float:
+    return POLL * (trial * _GOLDEN % 1)
+
+
+def free_memory(rank: Rank) -> int:
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
     rank.cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
     return free.value
@@ -37,11 +41,11 @@ def _rank_main(rank: Rank, pipe: Connection, case: Case, layout: Layout) -> None
     logging.getLogger("nccl_teardown").setLevel(logging.CRITICAL)
     contenders.warm_up(case, rank)
     rank.meet()
-    before = _free_memory(rank)
+    before = free_memory(rank)
     make, prepare = contenders.of(case, rank, layout)
     timed = prepare(make())
     rank.meet()
-    during = _free_memory(rank)
+    during = free_memory(rank)
     pipe.send({})
     start = processes.receive(pipe, 2 * processes.SETUP_LIMIT)
     if case.scenario == "dead-peer" and rank.rank == 1:
@@ -56,7 +60,7 @@ def _rank_main(rank: Rank, pipe: Connection, case: Case, layout: Layout) -> None
     # A rank that left early would help its peers along.
     processes.receive(pipe, 2 * processes.SETUP_LIMIT)
     del timed
-    memory = {"taken_bytes": before - during, "returned_bytes": _free_memory(rank) - during}
+    memory = {"taken_bytes": before - during, "returned_bytes": free_memory(rank) - during}
     os.environ["MASTER_PORT"] = os.environ["BENCH_NEXT_PORT"]  # Plain torch needs a fresh store.
     rank.meet()
     began = time.perf_counter()
@@ -73,7 +77,7 @@ def _trial(
     load = machine.load_of(crew)
     with processes.ranks(crew, _rank_main, layout.size, case, layout) as pipes:
         processes.slowest(crew, pipes, processes.SETUP_LIMIT)
-        start = time.monotonic() + 0.1 + POLL * (number * _GOLDEN % 1)
+        start = time.monotonic() + 0.1 + point_in_poll(number)
         for pipe in pipes.values():
             pipe.send(start)
         living = {r: pipe for r, pipe in pipes.items() if (case.scenario, r) != ("dead-peer", 1)}

@@ -68,6 +68,12 @@ def _endings(results: dict[str, Any]) -> Iterator[Ratio]:
                 f"recovery, {kind}: ours / a bare abort and init",
                 times[f"{kind}_s"] / times["bare_s"],
             )
+    for row in results.get("release", ()):
+        yield (
+            f"{row['groups']} groups: release / our teardown",
+            row["release_s"] / row["teardown_s"],
+        )
+        yield f"{row['groups']} groups: rebuild / new_group", row["rebuild_s"] / row["new_group_s"]
     for row in results.get("exit", ()):
         yield f"exception, peer {row['peer']}: ours / plain", row["ours_s"] / row["plain_s"]
     for row in results.get("scale", ()):

@@ -24,6 +24,7 @@ from . import (
     processes,
     ratios,
     recovery,
+    release,
     results,
     scale,
     tables,
@@ -66,6 +67,7 @@ class Session:
             "scale": [],
             "exit": [],
             "recovery": {},
+            "release": [],
         }
         self._has_failed = False
         self._can_plot = importlib.util.find_spec("matplotlib") is not None
@@ -124,6 +126,16 @@ class Session:
                 "recovery",
                 "recovery",
                 functools.partial(recovery.measure, self._crew, options.repeats),
+            ),
+            *(
+                (
+                    f"release and rebuild of {count} groups",
+                    "release",
+                    functools.partial(
+                        release.measure, self._crew, self._layout, count, options.repeats
+                    ),
+                )
+                for count in options.counts
             ),
             *(
                 (

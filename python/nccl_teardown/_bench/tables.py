@@ -89,6 +89,8 @@ def _figures(results: Results) -> dict[str, float]:
     """All that is one number with a name."""
     figures = dict(results["overhead"])
     figures |= {f"recovery_{name}": value for name, value in results.get("recovery", {}).items()}
+    for row in results.get("release", ()):
+        figures |= {f"{row['groups']}_groups_{k}": v for k, v in row.items() if k != "groups"}
     for row in results.get("exit", ()):
         figures |= {f"exit_{row['peer']}_{name}": row[name] for name in ("plain_s", "ours_s")}
     return figures

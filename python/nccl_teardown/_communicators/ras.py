@@ -43,7 +43,10 @@ class Known(NamedTuple):
 
 
 def known(comm: Any) -> Known:
-    return Known(comm.name, comm._native.handle())
+    try:
+        return Known(comm.name, comm._native.handle())
+    except RuntimeError:  # Its teardown has begun.
+        return Known(comm.name, 0)
 
 
 def _name(listed: list[dict[str, Any]], own: Sequence[Known]) -> None:

@@ -152,11 +152,13 @@ class Block:
                 self.abort(around.cause)
         elif (cause := self.targets.trouble()) is not None:
             self.abort(cause)
-        elif self._lookout is None and self.deadline.remaining() <= self._lookout_lead():
+        elif self._lookout is None and self.deadline.remaining() < self._lookout_lead():
             self._lookout = Lookout(self._process, self.targets)
 
     def _lookout_lead(self) -> float:
-        return min(timing.LOOKOUT, max(self._seconds / 3, timing.BLOCK_LOOK))
+        """0 for a block that is too short for an answer."""
+        lead = min(timing.LOOKOUT, self._seconds / 3)
+        return lead if lead >= timing.BLOCK_LOOK else 0
 
     def abort(self, cause: Cause) -> None:
         """Also ends the open blocks that share a target, and so on. Never blocks."""

@@ -112,7 +112,8 @@ class EvidenceTaker:
         handled = None if kind == CAUSE else next(earlier, None)
         found = {"error": text, "error_is": kind, "is_still": True}
         found["handling"] = errors.with_place(handled) if handled else ""
-        if kind == LOST_WORK and (lost := self._lost_work) and not lost[1].passed():
+        is_raised = kind == LOST_WORK and link.__traceback__ is not None  # A timeout's is not.
+        if is_raised and (lost := self._lost_work) and not lost[1].passed():
             found["lost_work"] = json.dumps(lost[0].to_dict())
         frames = errors.frames_of(link)
         return found | (self._of_frames(frames) if frames else {})
