@@ -84,6 +84,8 @@ def test_a_rebuild_names_who_is_missing_and_can_be_tried_again(ranks):
     def main():
         import pytest
 
+        from nccl_teardown._torch.blueprint import Blueprint
+
         rank.init("nccl")
         pairs = [dist.new_group(members) for members in ([0, 1], [1, 2])]
         assert nt.release().clean
@@ -95,6 +97,12 @@ def test_a_rebuild_names_who_is_missing_and_can_be_tried_again(ranks):
             with pytest.raises(nt.ReleasedError):
                 dist.all_reduce(rank.tensor())
         rank.meet()
+        connect = Blueprint.connect
+        if rank.index == 1:
+            Blueprint.connect = lambda *args: connect(*args) or 1 / 0
+        with pytest.raises(nt.TeardownError, match="rank 1 could not connect: ZeroDivisionError"):
+            nt.rebuild([dist.group.WORLD])
+        Blueprint.connect = connect
         nt.rebuild()
         dist.all_reduce(values := torch.ones(8, device="cuda"))
         assert values.tolist() == [3] * 8

@@ -91,7 +91,7 @@ class Attempt:
         process, rank, size = self._process, self._identity.rank, len(self._identity.ranks)
         if size == 1:
             return None
-        peers, key = self._world and self._world.peers, self._key
+        peers, key = self._world.peers if self._world else None, self._key
         if peers is None:
             if (store := self._torch.store_of(self._group)) is None:
                 raise RuntimeError("it has no store")
@@ -138,7 +138,7 @@ class Attempt:
             self._history.first_round = number + 1
             return True, ""
         if verdict.reason is Reason.ERROR:
-            return True, f"rank {verdict.rank} could not connect: {verdict.detail}"
+            return True, f"rank {verdict.rank} could not connect: {verdict.cause.detail}"
         return False, "all members came, and then one did not finish connecting"
 
     def _build(

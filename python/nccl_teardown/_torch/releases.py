@@ -13,6 +13,7 @@ from .._base.clock import Clock, Latch
 from . import calls, graphs, registries, slots, stand_in, stores
 from .blueprint import Blueprint, Identity
 from .registries import Backend, Group, Store, c10d, native
+from .stand_in import Refusal
 from .target import Target
 
 
@@ -37,7 +38,7 @@ class History:
     world: weakref.ref[Group] | None = None
 
     @property
-    def refusal(self) -> stand_in.Refusal | None:
+    def refusal(self) -> Refusal | None:
         return None if self.stand_in is None else stand_in.refusal_of(self.stand_in)
 
 

@@ -56,7 +56,8 @@ def _set_timeout(backend: Backend, timeout: timedelta) -> None:
 @functools.cache
 def _python_backend() -> type:
     abilities = [f"supports_{name}" for name in _ABILITIES.split()] + ["_supports_time_estimate"]
-    members = dict.fromkeys(_OPERATIONS.split(), _refuse) | dict.fromkeys(abilities, False)
+    members: dict[str, object] = dict.fromkeys(abilities, False)
+    members |= dict.fromkeys(_OPERATIONS.split(), _refuse)
     members |= dict.fromkeys(("abort", "shutdown"), lambda _: None)
     members |= {
         "getBackendName": lambda _: "released",
