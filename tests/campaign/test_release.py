@@ -74,8 +74,13 @@ def test_ddp_fsdp2_and_a_pipeline_train_across_cycles_on_two_hosts(trainers):
                 assert all(parameter.grad is not None for parameter in model.parameters())
                 model.zero_grad()
             assert dist.group.WORLD._get_sequence_number_for_group() > 0
+            assert all(hasattr(parameter, "to_local") for parameter in fsdp.parameters())
+            loss = fsdp(x).sum() if cycle == 0 and hasattr(fsdp, "reset_iter_state") else None
             report = nt.release()
             assert report.clean and len(report.results) == 3, report
+            if loss is not None:
+                with pytest.raises(nt.ReleasedError):
+                    loss.backward()
             if cycle == 1 and rank.index == 0:  # DDP would never recover from this by itself.
                 with pytest.raises(nt.ReleasedError):
                     ddp(x).sum().backward()

@@ -28,6 +28,10 @@ def test_the_groups_live_on_and_refuse_collectives_in_between(ranks, nccl_backen
             dist.all_reduce(values := torch.ones(8, device=device), group=group)
             assert values.tolist() == [2] * 8
 
+        def coalesced(collective):
+            with dist._coalescing_manager(tp):
+                collective()
+
         def backend_of(group):
             return group._get_backend(torch.device("cuda"))
 
@@ -54,6 +58,8 @@ def test_the_groups_live_on_and_refuse_collectives_in_between(ranks, nccl_backen
             lambda: dist.batch_isend_irecv([dist.P2POp(dist.irecv, x, peer, tp)]),
             lambda: dist.barrier(tp, device_ids=[rank.index]),
             lambda: functional.all_reduce(x, "sum", tp),
+            lambda: coalesced(lambda: dist.isend(x, peer, group=tp)),
+            lambda: dist.all_reduce(x, group=tp),
         ):
             with pytest.raises(nt.ReleasedError, match=rf"'{name}' \[tp\]"):
                 collective()
@@ -265,8 +271,47 @@ def test_torchs_own_aborts_of_two_stuck_groups_follow_each_other(ranks, nccl_bac
                 group.abort()
             torch.cuda.synchronize()
         rank.meet()
+        if rank.index == 1:
+            groups[1].abort()
+        nt.rebuild(groups[1])
+        dist.all_reduce(values := torch.ones(8, device="cuda"), group=groups[1])
+        assert values.tolist() == [2] * 8
         assert nt.destroy_process_group(groups, mode="abort").released
         dist.all_reduce(rank.tensor(), group=world)
 
-    job = ranks(main, runner=[], env=NCCL_LOG, backend=nccl_backend).succeed()
-    assert job[0].frees == ["Abort"] * 3 + ["Destroy"]
+    log = ranks(main, runner=[], env=NCCL_LOG, backend=nccl_backend).succeed()[0]._read("nccl")
+    assert (log.count("Abort COMPLETE"), log.count("Destroy COMPLETE")) == (4, 1)
+
+
+@pytest.mark.parametrize("how", ["raises", "dies"])
+def test_a_lost_rank_holds_up_only_its_own_groups(ranks, how):
+    def main(how):
+        import pytest
+
+        with nt.guard():
+            rank.init("nccl")
+            pair = dist.new_group([0, 1])
+            nt.release()
+            rank.meet()
+            if rank.index == 2:
+                os._exit(1) if how == "dies" else 1 / 0
+            with pytest.raises(nt.TeardownError, match=r"for group 'world': rank 2[^;]*$"):
+                nt.rebuild()
+            dist.all_reduce(values := torch.ones(8, device="cuda"), group=pair)
+            rank.note(sum=values.tolist()[0])
+
+    job = ranks(main, size=3, how=how)
+    assert [job.wait_for_note("sum", index) for index in (0, 1)] == [2, 2]
+
+
+def test_groups_with_torchs_debug_wrapper_connect_together(ranks):
+    def main():
+        dist.set_debug_level(dist.DebugLevel.DETAIL)
+        torch.cuda.set_device(rank.index)
+        dist.init_process_group("nccl")
+        groups = [dist.new_group() for _ in range(2)]
+        assert nt.release().clean
+        nt.rebuild(timeout=30)
+        assert all(hasattr(g._get_backend(torch.device("cuda")), "wrapped_pg") for g in groups)
+
+    ranks(main, runner=[]).succeed()

@@ -18,7 +18,7 @@ from .._report import Reason
 from .._store.membership import GroupMembership
 from .._store.peers import Peers
 from .._store.rendezvous import Rendezvous
-from .._torch import observation, registries, releases
+from .._torch import observation, registries
 from .._torch.blueprint import Blueprint, blueprints_of
 from .._torch.registries import Backend, Group
 from .._torch.target import Kind, key_of
@@ -34,7 +34,7 @@ class _Built:
     carriers: list[Group] = field(default_factory=list)
     quiet: list[QuietBackend] = field(default_factory=list)
     stores: list[tuple[Blueprint, registries.Store]] = field(default_factory=list)
-    resets_reducers: bool = False
+    had_backward_cut: bool = False
 
 
 def needs_rebuild(process: Process, group: Group) -> bool:
@@ -44,20 +44,15 @@ def needs_rebuild(process: Process, group: Group) -> bool:
 class Attempt:
     """It runs on a thread of its own, which starts at once. Any thread may read, and nothing waits.
 
-    Once `given_up` is set, it ends as soon as the store has answered. `trouble` then says why the
-    group is as it was, or is empty.
+    Once `given_up` is set, with any reason, it ends as soon as the store has answered.
+    `trouble` then says why the group is as it was, or is empty.
     """
 
     def __init__(
-        self,
-        process: Process,
-        world: World | None,
-        group: Group,
-        device: int | None,
-        given_up: Latch[None],
+        self, process: Process, world: World | None, group: Group, device: int | None
     ) -> None:
         self._process, self._clock, self._torch = process, process.clock, process.torch
-        self._group, self._given_up = group, given_up
+        self._group, self.given_up, self.had_backward_cut = group, Latch[str](), False
         self._history = history = process.torch.releases.history_of(group)
         self._identity = identity = history.identity
         self._world = None if history.has_own_store else world
@@ -101,13 +96,13 @@ class Attempt:
         return Rendezvous(peers.member, key, rank, size, self._history.first_round)
 
     def _rebuild(self, meeting: Rendezvous | None) -> None:
-        history, trouble = self._history, "it had no time"
+        history, trouble = self._history, "the time was too short"
         flags = [history.was_connected, bool(history.refusal and history.refusal.has_cut_backward)]
-        while not self._given_up.is_set:
+        while not self.given_up.is_set:
             number, history.round = history.round, history.round + 1
-            name = meeting.gather(number, flags, self._given_up) if meeting else uuid.uuid4().hex
+            name = meeting.gather(number, flags, self.given_up) if meeting else uuid.uuid4().hex
             if name is None:
-                if meeting and self._given_up.is_set:
+                if meeting and self.given_up.is_set:
                     absent = [self._identity.ranks[index] for index in meeting.missing(number)]
                     trouble = f"{named(absent)} did not come" if absent else "it came too late"
                 continue
@@ -123,17 +118,17 @@ class Attempt:
             self._process.context.leaks.add(BackgroundCall(self._clock, "abort", discard))
             if is_final:
                 break
-        self._end(trouble)
+        self._end(self.given_up.value or trouble)
 
     def _await(
         self, call: BackgroundCall[None], meeting: Rendezvous | None, number: int
     ) -> tuple[bool, str]:
         """Whether another round would be in vain, and the trouble."""
         if meeting is None:
-            if self._clock.never().wait(call.ended, self._given_up) and call.succeeded():
+            if self._clock.never().wait(call.ended, self.given_up) and call.succeeded():
                 return True, ""
             return True, describe(call.error) if call.error else "NCCL did not connect"
-        verdict = meeting.confirm(number, call, self._given_up)
+        verdict = meeting.confirm(number, call, self.given_up)
         if verdict.everyone_voted:
             self._history.first_round = number + 1
             return True, ""
@@ -145,7 +140,7 @@ class Attempt:
         self, built: _Built, name: str, meeting: Rendezvous | None, number: int, flags: list[bool]
     ) -> None:
         torch, group, identity, history = self._torch, self._group, self._identity, self._history
-        connects, built.resets_reducers = meeting.any_has(number, flags) if meeting else flags
+        connects, built.had_backward_cut = meeting.any_has(number, flags) if meeting else flags
         torch.bind(self._device)
         options = self._process.options
         # An abort has ended every backend of the group, and a release only NCCL's.
@@ -156,7 +151,8 @@ class Attempt:
                 f"rebuilt-{name}-{blueprint.kind.name}", group.get_group_store()
             )
             # A wait holds the client that the groups share. It is safe only on a lower rank.
-            if blueprint.kind is Kind.GLOO or identity.ranks[0] != min(identity.ranks):
+            uses_gloo = blueprint.kind is Kind.GLOO or blueprint.is_checked
+            if uses_gloo or identity.ranks[0] != min(identity.ranks):
                 store = store.clone()
             built.stores.append((blueprint, store))
             backend, quiet = torch.watchdogs.remake(
@@ -187,8 +183,7 @@ class Attempt:
                 world.teardowns.note_rebuilt(self._key)
                 if world.peers:
                     world.peers.note_whole(self._key)
-        if built.resets_reducers:
-            releases.reset_reducers(group)
+        self.had_backward_cut = built.had_backward_cut
         if built.quiet:
             with process.lock:
                 process.watchdog.take(built.quiet)

@@ -5,17 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 from .._base import arguments, timing
-from .._base.arguments import Seconds
-from .._base.clock import Deadline, Latch
+from .._base.arguments import Budget, Seconds
+from .._base.background_call import BackgroundCall
+from .._base.clock import Deadline
 from .._errors import TeardownError
 from .._job.current import current
 from .._job.process import Process
-from .._torch import registries
+from .._store.monitor import as_error
+from .._torch import registries, releases
 from .._torch.registries import Group
 from .._torch.target import Kind
 from .._world.world import World
 from .attempt import Attempt, needs_rebuild
-from .release import check_torch, named_groups
+from .release import check_torch, named_groups, release_in
 
 
 def _why_not(process: Process, group: Group) -> str:
@@ -24,7 +26,7 @@ def _why_not(process: Process, group: Group) -> str:
     if claims.owner_of(group) is not None:
         return "its teardown is still under way"
     if not needs_rebuild(process, group) or group in claims.destroyed:
-        return "it has been destroyed"
+        return "it has been destroyed, or torch has dropped it"
     if any(kind is Kind.OTHER for kind, _ in torch.target_of(group, "auto").backends):
         return "its backend is neither NCCL nor Gloo"
     if torch.is_registered(group):
@@ -38,43 +40,80 @@ def _why_not(process: Process, group: Group) -> str:
     return "another group has its name now" if registries.has_name(history.identity.name) else ""
 
 
-def _rebuildable(process: Process, groups: object) -> list[Group]:
-    """Raises for whatever is wrong, and touches nothing."""
+def _broken(process: Process, groups: list[Group]) -> list[Group]:
+    """Those that torch's own abort, or an error, has left with a dead communicator."""
+    torch, device = process.torch, process.torch.current_device()
+
+    def is_broken(group: Group) -> bool:
+        def look() -> bool:
+            torch.try_to_bind(device)
+            target = torch.target_of(group, "abort")
+            return bool(torch.recorded_error(target)) or torch.was_aborted(target)
+
+        call = BackgroundCall(process.clock, "read-records", look)
+        is_aborting = any(id(backend) in process.aborts for backend in torch.backends_of(group))
+        process.clock.after(timing.OTHER_ABORT * (not is_aborting)).wait(call.ended)
+        return is_aborting or bool(call.value)
+
+    return list(filter(is_broken, groups))
+
+
+def _rebuildable(process: Process, groups: object, timeout: float) -> list[Group]:
+    """Raises for whatever is wrong before it touches anything."""
     torch, claims = process.torch, process.context.claims
     if groups is None:
         released = named_groups(process, torch.releases.released())
         return [g for g in released if not (claims.is_done(g) or _why_not(process, g))]
-    named = named_groups(process, groups)
-    chosen = [g for g in named if needs_rebuild(process, g) or g in claims.destroyed]
+    if not (named := named_groups(process, groups)) and torch.world() is None:
+        raise ValueError("cannot rebuild a world that has ended; call init_process_group again")
+    chosen = [
+        group
+        for group in named
+        if needs_rebuild(process, group)
+        or group in claims.destroyed
+        or (not torch.is_registered(group) and registries.was_unregistered(group))
+    ]
     for group in chosen:
         if reason := _why_not(process, group):
             raise ValueError(f"cannot rebuild group {torch.name_of(group)!r}: {reason}")
     if chosen:
         check_torch("rebuild")
-    return chosen
+    if broken := _broken(process, [group for group in named if group not in chosen]):
+        release_in(process, broken, Budget.of(min(timeout, timing.TEARDOWN_TIMEOUT), None), "abort")
+    return chosen + [group for group in broken if torch.releases.is_released(group)]
 
 
-def _is_hopeless(process: Process, world: World | None, attempt: Attempt) -> bool:
-    """Whether a member is known not to come, or this rank is about to follow a failed one."""
-    if world is None or process.context.hurry.exiting.is_set:
-        return process.context.hurry.exiting.is_set
-    failure, options = world.stop.failure.value, process.options
-    if failure and process.jobs and options and options.on_peer_failure == "exit":
-        return True
-    return any(gone and gone.rank in attempt.members for gone in (failure, world.departure.value))
+def _why_hopeless(process: Process, world: World | None, attempt: Attempt) -> str:
+    """Whether a member is known not to come, or this process is on its way out."""
+    if (exiting := process.context.hurry.exiting.value) is not None or world is None:
+        return "" if exiting is None else f"this rank got {exiting.detail}"
+    failure, gone, options = world.stop.failure.value, world.departure.value, process.options
+    follows = process.jobs and options and options.on_peer_failure == "exit"
+    if failure and (follows or failure.rank in attempt.members):
+        return str(as_error(failure))
+    return gone.detail if gone and gone.rank in attempt.members else ""
 
 
 def _wait(process: Process, world: World | None, attempts: list[Attempt], end: Deadline) -> None:
-    while (going := [attempt for attempt in attempts if not attempt.ended.is_set]) and not (
-        end.passed() or any(_is_hopeless(process, world, attempt) for attempt in going)
-    ):
+    clock, peers = process.clock, world.peers if world and world.is_monitored else None
+    renewal = clock.after(timing.STANDSTILL)
+    while not end.passed():
+        for attempt in attempts:
+            if why := _why_hopeless(process, world, attempt):
+                attempt.given_up.set(why)
+        going = [a for a in attempts if not (a.ended.is_set or a.given_up.is_set)]
+        if not going:
+            return
+        if peers and renewal.passed():
+            BackgroundCall(clock, "ask-for-life", peers.member.ask_for_life)
+            renewal = clock.after(timing.WATCH_RENEWAL)
         end.within(timing.PEER_LOOK).wait(going[0].ended)
 
 
 def rebuild(groups: Any = None, timeout: Seconds = 600) -> None:
     """Gives new communicators to groups that were released, or aborted as by `abort_after`.
 
-    None means every released group, and a group that is in use is skipped. Only a group's own
+    None means every released group, and a group that works is skipped. Only a group's own
     members take part, and all groups connect at once. They keep their options and timeouts.
 
     Each group is rebuilt on all its members or on none. If some are not within `timeout`, or a
@@ -82,8 +121,8 @@ def rebuild(groups: Any = None, timeout: Seconds = 600) -> None:
     they were, and the call can be made again.
     """
     process, seconds = current(), arguments.seconds("timeout", timeout)
-    end, given_up = process.clock.after(seconds), Latch[None]()
-    if not (chosen := _rebuildable(process, groups)):
+    end, attempts = process.clock.after(seconds), list[Attempt]()
+    if not (chosen := _rebuildable(process, groups, seconds)):
         return
     if process.torch.is_capturing():
         raise TeardownError("cannot rebuild groups during the capture of a CUDA graph")
@@ -91,15 +130,18 @@ def rebuild(groups: Any = None, timeout: Seconds = 600) -> None:
     world = process.world()
     device = process.torch.current_device() if world is None else world.local.device()
     try:
-        attempts = [Attempt(process, world, group, device, given_up) for group in chosen]
+        attempts += (Attempt(process, world, group, device) for group in chosen)
         _wait(process, world, attempts, end)
     finally:
-        given_up.set(None)
+        for attempt in attempts:
+            attempt.given_up.set("")
     last_word = process.clock.after(2 * timing.store_patience(world.size if world else 0))
     alike: dict[str, list[str]] = {}
     for attempt in attempts:
         if not last_word.wait(attempt.ended) or attempt.trouble:
             alike.setdefault(attempt.trouble, []).append(repr(attempt.label))
+    if cut := [g for g, attempt in zip(chosen, attempts, strict=True) if attempt.had_backward_cut]:
+        releases.reset_wrappers(cut)
     if alike:
         parts = (f"{', '.join(names[:6])}: {why}" for why, names in list(alike.items())[:6])
         when = f" within {seconds:g} s" * end.passed()

@@ -109,7 +109,10 @@ def release(groups: Any = None, timeout: Seconds = 30) -> Report:
     It raises TeardownError, and touches nothing, if a group has what could not follow it: a live
     CUDA graph, a registered memory pool or symmetric memory.
     """
-    process, budget = current(), Budget.of(timeout, None)
+    return release_in(current(), groups, Budget.of(timeout, None), "auto")
+
+
+def release_in(process: Process, groups: object, budget: Budget, mode: str) -> Report:
     torch, began = process.torch, process.clock.now()
     chosen = _releasable(process, groups, budget)
     device = torch.current_device()
@@ -118,6 +121,7 @@ def release(groups: Any = None, timeout: Seconds = 30) -> Report:
     request = Request(
         [group for group in chosen if group not in apart],
         budget.within(max(budget.timeout - (process.clock.now() - began), budget.timeout / 2)),
+        mode,
         apart=apart,
         keeps_groups=True,
     )

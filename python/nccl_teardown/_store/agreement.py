@@ -129,8 +129,7 @@ class Agreement:
             if self.stop.cause:
                 return
             if renewal.passed():
-                if self._member.news.renewal().passed():
-                    self._member.post(Action.WAITING)
+                self._member.ask_for_life()
                 renewal = max(self._member.news.renewal(), self._clock.after(timing.WORLD_LOOK))
             # For the world one look is enough: it leaves a connection open for forcing the verdict.
             if not (self._whole_world and looked):

@@ -206,6 +206,11 @@ class Membership:
     def post(self, action: Action, cause: Cause | None = None) -> Message:
         return self.news.post(self.message(action, cause))
 
+    def ask_for_life(self) -> None:
+        """Has the monitors tell dead ranks from late ones, unless they are doing so already."""
+        if self.news.renewal().passed():
+            self.post(Action.WAITING)
+
     @property
     def verdict(self) -> Message | None:
         """The verdict on the world, once this rank's teardown has read it."""

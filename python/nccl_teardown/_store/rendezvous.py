@@ -63,7 +63,7 @@ class Rendezvous:
                 pause = min(2 * pause, timing.LONGEST_RECONNECT)
         return call.value
 
-    def gather(self, number: int, flags: list[bool], given_up: Latch[None]) -> str | None:
+    def gather(self, number: int, flags: list[bool], given_up: Latch[Any]) -> str | None:
         """Once all members are here, a name that no other round has. None if the round is over."""
         member, ballot, has_voted = self._member, self._ballot(number, "here"), Latch[None]()
 
@@ -86,7 +86,7 @@ class Rendezvous:
         total = self._member.count(self._flags(number))
         return [bool((total >> i * _FLAG_BITS) % (1 << _FLAG_BITS)) for i in range(len(flags))]
 
-    def confirm(self, number: int, connect: BackgroundCall[Any], given_up: Latch[None]) -> Message:
+    def confirm(self, number: int, connect: BackgroundCall[Any], given_up: Latch[Any]) -> Message:
         """Votes as `connect` ends. Returns the verdict."""
         member, ballot, is_over = self._member, self._ballot(number, "connected"), Latch[None]()
 

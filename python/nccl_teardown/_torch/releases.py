@@ -91,7 +91,7 @@ class Releases:
         group, history = target.group, self.history_of(target.group)
         identity, blueprint = history.identity, Blueprint.of(group, target.backends[0][1])
         label = f"{target.name!r}" + f" [{target.description}]" * bool(target.description)
-        refusal = stand_in.Refusal(label, blueprint.options)
+        refusal = stand_in.Refusal(weakref.ref(group), label, blueprint.options)
         backend = stand_in.make(identity.rank, len(identity.ranks), refusal)
         carrier = identity.carrier_of(backend, blueprint.devices)
         _detach_recorder(group)
@@ -110,6 +110,7 @@ class Releases:
         for carrier in carriers:
             slots.exchange(group, carrier)
         held = [*carriers, history.stand_in]
+        registries.registry("pg_coalesce_state").pop(group, None)
         if history.entries:
             registries.enter(group, history.entries)
         history.stand_in, history.blueprint, history.entries = None, None, {}
@@ -149,10 +150,15 @@ def uses_symmetric_memory(group: Group) -> bool:
     return hasattr(module, "get_backend") and module.get_backend("cuda") == "NCCL"
 
 
-def reset_reducers(group: Group) -> None:
-    """DDP takes a backward pass that was cut short for one that is still going on. After this it
-    agrees on its buckets anew, so every member must call it."""
+def reset_wrappers(groups: list[Group]) -> None:
+    """DDP and FSDP2 take a backward pass that was cut short for one that is still going on. After
+    this DDP agrees on its buckets anew, so every member must call it. For the training thread."""
     ddp = sys.modules["torch"].nn.parallel.DistributedDataParallel
     for model in graphs.instances_of(ddp):
-        if getattr(model, "process_group", None) is group:
-            model._update_process_group(group)
+        if getattr(model, "process_group", None) in groups:
+            model._update_process_group(model.process_group)
+    sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", object)
+    for model in graphs.instances_of(sharded) if hasattr(sharded, "reset_iter_state") else ():
+        state = model._get_fsdp_state()
+        if state._is_root and state._state_ctx.post_backward_final_callback_queued:
+            model.reset_iter_state()

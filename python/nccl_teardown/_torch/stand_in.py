@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import Any, NoReturn
 
 from .._errors import ReleasedError
-from .registries import Backend, c10d, native, need
+from .registries import Backend, Group, c10d, native, need, registry
 
 _OPERATIONS = """
     all_gather_single all_gather_single_coalesced all_to_all_single allgather allgather_coalesced
@@ -26,14 +26,17 @@ _ABILITIES = "abort_hooks coalescing reconfigure shrinking splitting time_estima
 class Refusal:
     """What a stand-in says, and what came of that."""
 
-    group: str
+    group: weakref.ref[Group]
+    label: str
     options: Any  # For the group's next backend.
     has_cut_backward: bool = False
     gate: object = None
 
     def refuse(self) -> NoReturn:
         self.has_cut_backward |= sys.modules["torch"]._C._current_graph_task_id() != -1
-        raise ReleasedError(f"group {self.group} is released; call nccl_teardown.rebuild first")
+        # torch would go on putting collectives into a coalescing block that has raised.
+        registry("pg_coalesce_state").pop(self.group(), None)
+        raise ReleasedError(f"group {self.label} is released; call nccl_teardown.rebuild first")
 
 
 _refusals = weakref.WeakKeyDictionary[Backend, Refusal]()

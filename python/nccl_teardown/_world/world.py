@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import weakref
+from collections.abc import Callable
 
 from .._base import interpreter, timing
 from .._base.background_call import BackgroundCall
@@ -178,9 +180,9 @@ class World:
             action = Action.FOLLOW if destroying else Action.ABORT
             self.clock.after(timing.MONITOR_END).wait(self.peers.leave_to_torch(action))
 
-    def _group_died(self, _: object) -> None:
+    def _group_died(self, _: object, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # torch's own destroy has ended it, and the store must not outlive it on our account.
-        if not (self.teardowns.have_ended_world or self._guarded):
+        if not (self.teardowns.have_ended_world or self._guarded or is_finalizing()):
             self.close(wait=False)
 
     def close(self, *, wait: bool = True) -> None:
