@@ -328,6 +328,17 @@ def test_files_with_evidence_from_the_last_release_still_open(explain):
     assert (found["kind"], found["culprits"], found["problems"]) == ("hung", [2], [])
 
 
+def test_the_host_of_a_culprit_is_known_without_its_file(ranks, explain):
+    def main():
+        rank.init("gloo")
+        os.kill(os.getpid(), signal.SIGKILL) if rank.index == 2 else dist.barrier()
+
+    folder = ranks(main, size=3, runner=["--report-dir=."]).wait().folder
+    (folder / "rank-2.json").unlink()
+    found = explain(folder)
+    assert (found["culprits"], found["hosts"]) == ([2], [os.uname().nodename]), found
+
+
 def test_ranks_that_all_raise_the_same_error_have_no_culprit(torchruns, explain):
     def main():
         rank.init("gloo")

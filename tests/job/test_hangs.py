@@ -132,9 +132,31 @@ def test_a_rank_that_cannot_exit_is_named_and_ended(ranks, blocker, runner):
                 target=flush_logs
             ).start()
 
-    flags = runner if runner is None else ["--hang-warning=2", "--hang-timeout=6"]
+    flags = runner if runner is None else ["--hang-warning=2", "--hang-timeout=6", "--report-dir=."]
     job = ranks(main, runner=flags, blocker=blocker).wait()
     assert job.codes == [1, 0] and "flush_logs" in lines_with(job, "had not exited")[0], job
+    if runner is not None:
+        assert (explained(job).kind, explained(job).culprits) == ("hung", [0]), job
+
+
+@pytest.mark.slow
+def test_an_awaited_rank_that_is_at_work_is_no_hang(ranks):
+    def main():
+        rank.init("nccl")
+        pair = dist.new_group([0, 1])
+        rank.index < 2 and dist.all_reduce(rank.tensor(), group=pair)
+        rank.meet()
+        for computes in (True, False):
+            for _ in range(60 * (rank.index < 2)):
+                rank.busy(0.1) if computes else dist.all_reduce(rank.tensor(), group=pair)
+                torch.cuda.synchronize()
+                time.sleep(0 if computes else 0.1)
+            dist.all_reduce(rank.tensor())
+            torch.cuda.synchronize()
+
+    flags = ["--hang-warning=3", "--hang-timeout=4"]
+    job = ranks(main, size=3, runner=flags, env=RECORDER).succeed()
+    assert not any(process.messages for process in job), job
 
 
 @pytest.mark.slow

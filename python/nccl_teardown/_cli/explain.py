@@ -36,10 +36,12 @@ def _explain(parser: argparse.ArgumentParser, folder: Path, *, as_json: bool) ->
         print(f"{parser.prog}: {problem}", file=sys.stderr)
     if not found.reports:
         parser.error(f"{str(folder)!r} has no usable rank-N.json from --report-dir")
+    diagnosis = report_diagnosis.diagnose(found)
     presentation.show(
-        report_diagnosis.diagnose(found),
+        diagnosis,
         {one.rank: _state(one) for one in found.reports},
         {one.rank: one.origin for one in found.reports},
+        {host for one in found.reports for host in one.hosts_of(diagnosis.culprits)},
         as_json=as_json,
         problems=found.problems,
     )

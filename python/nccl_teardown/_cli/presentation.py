@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sys
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from .._base.ranks import named, pack
 from .._diagnosis.evidence import SYMPTOM, TIMEOUT, Evidence
@@ -36,6 +36,7 @@ def show(
     diagnosis: Diagnosis,
     states: Mapping[int, State],
     origins: Mapping[int, str],
+    more_hosts: Iterable[str] = (),
     *,
     as_json: bool,
     **more: object,
@@ -48,7 +49,8 @@ def show(
     advice = advice_for(diagnosis)
     if as_json:
         ranks = [{"ranks": pack(r), "phase": phase, "stack": s} for (_, phase, s), r in found]
-        hosts = sorted({host_of(origins.get(rank, "")) for rank in culprits} - {""})
+        known = {host_of(origins.get(rank, "")) for rank in culprits}
+        hosts = sorted(known.union(map(one_line, more_hosts)) - {""})
         data = {"hosts": hosts, "ranks": ranks, "advice": advice, **more}
         print(json.dumps(diagnosis.to_dict() | data))
         return

@@ -77,7 +77,9 @@ def _from_evidence(found: Folder) -> Diagnosis | None:
     if not (evidence := [one for one in evidence if one.size == evidence[0].size]):
         return None
     origins, lost = {one.rank: one.origin for one in found.reports}, _lost(found, evidence)
-    absence = Absence(origins=origins, were_asked=bool(lost) and not found.missing, unended=lost)
+    unwell = [one.rank for one in found.reports if not one.is_well] + list(found.missing)
+    were_asked = bool(lost) and not found.missing
+    absence = Absence(origins=origins, were_asked=were_asked, among=unwell, unended=lost)
     return analyse(evidence, absence).diagnosis
 
 

@@ -21,7 +21,7 @@ from .._report import Diagnosis, Report
 _NAME = re.compile(r"rank-(\d{1,7})\.json", re.ASCII)
 _LARGEST_FILE = 16 << 20
 _DEEPEST_FOLDER = 2
-_KEPT = "job world_size started time host pid process ended error exit_code shared"
+_KEPT = "job world_size started time host pid process ended error exit_code shared hosts"
 
 
 @dataclass
@@ -61,6 +61,14 @@ class Stored:
     def is_well(self) -> bool:
         failed = self.text("error") or self.number("exit_code")
         return self.has_ended and self.trouble is None and not failed
+
+    def hosts_of(self, culprits: list[int]) -> list[str]:
+        """What the running job knew, if it had those culprits."""
+        hosts, is_same = (
+            self.data.get("hosts"),
+            self.diagnosis and self.diagnosis.culprits == culprits,
+        )
+        return [str(host)[:100] for host in hosts] if is_same and isinstance(hosts, list) else []
 
     @property
     def origin(self) -> str:

@@ -35,7 +35,7 @@ from .exceptions import of_errors
 from .waits import Wait, WaitGraph
 
 _SAME_SIZES = ("all_reduce", "broadcast")  # Other collectives may differ between ranks.
-_LONGEST_STORY = 3
+_LONGEST_STORY, _MOST_HOSTS = 3, 64
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class Finding:
     nobody_works: bool = False
     awaited: frozenset[int] = frozenset()
     hung_for: float = 0.0
+    hosts: tuple[str, ...] = ()  # The culprits'.
 
 
 def analyse(evidence: Iterable[Evidence], absence: Absence) -> Finding:
@@ -77,7 +78,9 @@ class _Analysis:
         if self._absence.is_live and not self._ranks_with("error"):
             diagnosis, awaited, hung_for = self._live(stuck)
             return Finding(diagnosis, frozenset(stuck), nobody_works, awaited, hung_for)
-        return Finding(self._cause() or self._rest(), frozenset(stuck), nobody_works)
+        diagnosis = self._cause() or self._rest()
+        hosts = tuple(self._hosts_of(diagnosis.culprits)[:_MOST_HOSTS])
+        return Finding(diagnosis, frozenset(stuck), nobody_works, hosts=hosts)
 
     def _cause(self) -> Diagnosis | None:
         steps = (
@@ -99,6 +102,10 @@ class _Analysis:
         awaited = frozenset(roots.intersection(self._all) or roots)
         is_busy = all(rank in self._all and self._all[rank].device == "busy" for rank in awaited)
         hung = [self._all[rank] for rank in stuck] + ([] if is_busy else waiters)
+        if not stuck and (at_work := self._at_work(waiters)):
+            story = "; ".join(self._waits_told([one.rank for one in waiters]))
+            first = f"the job is making progress on {named(at_work)}"
+            return self._say(Kind.HEALTHY, [], first, story), frozenset(at_work), 0
         if waiters or stuck:
             waited = max(one.waited for one in hung or waiters)
             found = self._cause() or self._say(
@@ -125,8 +132,18 @@ class _Analysis:
             first = f"no rank waits for another, and no operation has finished for {idle:.0f} s"
         return self._say(Kind.HEALTHY, [], first), awaited, 0
 
-    def _waits_told(self) -> list[str]:
-        waits = dict.fromkeys(wait for waits in self._graph.of.values() for wait in waits)
+    def _at_work(self, waiters: list[Evidence]) -> set[int]:
+        """The ranks that they wait for, if each is computing or still finishing operations."""
+        ranks = [one.rank for one in waiters]
+        ahead = set(self._graph.reach(ranks)).difference(ranks)
+        waited = min((one.waited for one in waiters), default=0)
+        recent = min(timing.STANDSTILL, waited - timing.HEARTBEAT)
+        known = [self._all.get(rank) for rank in ahead]
+        works = (one and (one.computes or 0 < one.idle_for < recent) for one in known)
+        return ahead if all(works) else set()
+
+    def _waits_told(self, ranks: Iterable[int] | None = None) -> list[str]:
+        waits = dict.fromkeys(wait for rank in ranks or self._all for wait in self._graph.of[rank])
         return [wording.waiting(wait) for wait in list(waits)[:_LONGEST_STORY]]
 
     def _exit_is_stuck(self, exiting: list[Evidence]) -> Diagnosis:
@@ -180,8 +197,11 @@ class _Analysis:
                 return Diagnosis.from_dict(json.loads(self._all[rank].lost_work))
         return None
 
+    def _hosts_of(self, ranks: Collection[int]) -> list[str]:
+        return sorted({wording.host_of(self._origins.get(rank, "")) for rank in ranks} - {""})
+
     def _on_hosts(self, ranks: Collection[int]) -> str:
-        hosts = sorted({wording.host_of(self._origins.get(rank, "")) for rank in ranks} - {""})
+        hosts = self._hosts_of(ranks)
         return (
             f"{named(ranks)} ({', '.join(hosts[:4])})"
             if hosts and len(ranks) > 1
@@ -344,8 +364,8 @@ class _Analysis:
 
     def _blame(self, kind: Kind, ranks: list[int], state: str) -> Diagnosis:
         wait = self._awaited[ranks[0]][0]
-        what = wording.never_came(wait, self._all, is_live=self._absence.is_live)
-        first = f"{self._who(ranks)} {what}"
+        never = "never" if not self._absence.is_live else "have not" if ranks[1:] else "has not"
+        first = f"{self._on_hosts(ranks)} {wording.never_came(wait, self._all, never)}"
         subject = state if len(ranks) == 1 else f"on rank {ranks[0]}: {state}"
         return self._say(kind, ranks, first, subject, *self._story([wait])[1:])
 

@@ -69,6 +69,7 @@ class Evidence:
     is_waiting: bool = False  # Whether that thread is known to wait for the device or a peer.
     waited: float = 0.0  # For how long, with none of its operations finishing.
     idle_for: float = 0.0  # Since the last of them finished.
+    computes: bool = False  # Its thread moves, and is mostly waiting for its own device.
     exiting_for: float = 0.0  # Since its program ended, or last made progress after that.
     holds_gil: bool = False  # Its deputy has taken this.
     has_world: bool = True

@@ -15,7 +15,7 @@ ADVICE = {
     Kind.EXCEPTION: "Read that rank's traceback, which is in its report and its log.",
     Kind.KILLED: "Look for a crash in that rank's log, or the OOM killer in its kernel's.",
     Kind.FROZEN: "Check that the host is up, and look at the rank with `py-spy dump --native`.",
-    Kind.HUNG: "Find out what that line waits for. If it is only slow, raise the group's timeout.",
+    Kind.HUNG: "Find out what that line waits for. If it is only slow, raise the limit that ran out.",
     Kind.SKIPPED: "Look for a collective under a condition that differs between ranks.",
     Kind.MISMATCHED: "Look for a condition, a shape or a number of steps that differs by rank. "
     "TORCH_DISTRIBUTED_DEBUG=DETAIL checks every collective.",
@@ -88,10 +88,9 @@ def operation_text(operation: Operation) -> str:
     return one_line(operation.name[:40]) + number
 
 
-def never_came(wait: Wait, evidence: Mapping[int, Evidence], *, is_live: bool) -> str:
+def never_came(wait: Wait, evidence: Mapping[int, Evidence], never: str) -> str:
     """What follows the absent rank's name."""
     waiter, name = evidence[wait.waiters[0]], operation_text(wait.operation)
-    never = "has not" if is_live else "never"
     what = f"{never} joined {name}"
     if wait.operation.peer >= 0:
         what = f"{never} answered rank {waiter.rank}'s {name}"
@@ -102,7 +101,8 @@ def never_came(wait: Wait, evidence: Mapping[int, Evidence], *, is_live: bool) -
         line = one_line(waiter.where.rpartition("(")[2].rstrip(")"))
         is_inside = waiter.call_group == wait.group.key
         place = f", called at {line}" if is_inside else f", awaited at {line}"
-    return f"{what} on {group_text(wait.group)}{place}"
+    is_init = wait.operation.name == "init_process_group"
+    return f"{what}{'' if is_init else f' on {group_text(wait.group)}'}{place}"
 
 
 def waiting(wait: Wait) -> str:

@@ -10,6 +10,7 @@ import math
 
 from .._base import timing
 from .._base.background_call import BackgroundCall
+from .._base.ranks import named
 from .._base.stop import Cause
 from .._diagnosis.analysis import analyse
 from .._diagnosis.evidence import Absence
@@ -28,6 +29,7 @@ class _Stall:
 
     def __init__(self) -> None:
         self.length = self.awaited_for = 0.0
+        self.awaited = frozenset[int]()
         self.activity, self.next_sample = Activity.WORKING, 0.0
         self.group_timeout: float | None = None
         self.warned_at = self.asked_at = 0.0
@@ -48,7 +50,9 @@ class HangWatch:
         thread = local.training_thread()
         is_saving = process.saves.is_running() or bool(process.saves.blocks())
         has_finished = process.program_ended.is_set and thread is self._system.main_thread()
-        timer.look(thread, is_exiting=has_finished and now.state is State.RUNNING and not is_saving)
+        is_free = now.state is State.RUNNING and not is_saving
+        if not (now.state is State.STOPPING and timer.exiting_for()):  # That is evidence now.
+            timer.look(thread, is_exiting=has_finished and is_free)
         if (length := max(timer.suspected(), timer.exiting_for())) < self._stall.length:
             self.forget()
         stall, self._stall.length = self._stall, length
@@ -107,6 +111,7 @@ class HangWatch:
     def give_up(self, now: Situation, taker: EvidenceTaker) -> Cause:
         limit, taker.gave_up = now.options.hang_timeout or math.inf, True
         text = f"no progress for {limit:g} s, which is the hang_timeout"
+        text += f", while it waited for {named(self._stall.awaited)}" if self._stall.awaited else ""
         if now.exiting_for >= limit:
             text = f"the process did not exit within {limit:g} s, which is the hang_timeout"
         elif now.group_timeout < limit:
@@ -133,6 +138,7 @@ class HangWatch:
         stall.asking = None
         if (answer := call.value) is None or not answer.finding.hung_for:
             return
+        stall.awaited = answer.finding.awaited
         stall.awaited_for = min(answer.finding.hung_for, stall.length)
         if not stall.is_for_warning:
             return

@@ -236,6 +236,7 @@ class ReportFile:
         if (world := self._world) is not None:
             if (diagnosis := world.inquiries.diagnosis()) is not None:
                 data |= {"diagnosis": diagnosis.to_dict(), "shared": world.inquiries.is_shared()}
+                data["hosts"] = world.inquiries.hosts()
             if (evidence := world.evidence.latest) is not None:
                 data["evidence"] = json.loads(evidence.encode())
         partial = self._path(rank).with_suffix(f".{os.getpid()}.part")

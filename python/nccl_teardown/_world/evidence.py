@@ -27,7 +27,7 @@ from .progress import Progress, ProgressMeter
 from .rank import LocalRank
 
 WORKER = "worker/"  # Then its pid.
-_MOST_THREADS = 4
+_MOST_THREADS, _SAMPLES = 4, 7
 _NO_CALL = {"call": "", "call_group": "", "call_peer": -1, "call_members": "", "loader_worker": 0}
 
 
@@ -166,6 +166,14 @@ class EvidenceTaker:
                 break
         return progress
 
+    def _computes(self) -> bool:
+        """Short kernels, each of which is awaited, are never seen in one long wait."""
+        thread, waits = self._local.training_thread(), 0
+        for _ in range(_SAMPLES):
+            waits += self._context.torch.activity_of(thread) is Activity.DEVICE
+            self._clock.after(timing.FIRST_POLL).wait()
+        return 2 * waits > _SAMPLES
+
     def take(
         self, deadline: Deadline, *, brief: bool = False, is_stall: bool = False, **known: Any
     ) -> Evidence:
@@ -180,9 +188,11 @@ class EvidenceTaker:
             is_still, activity = progress.still_for > timing.LOOK, progress.activity
             found |= {"is_still": is_still, "is_waiting": progress.is_waiting}
             found["device"] = "busy" if is_still and progress.activity is Activity.DEVICE else ""
+            if is_stall and not is_still and local.stall.idle_for() >= timing.STANDSTILL:
+                found["computes"] = self._computes()
         times = local.stall.waited(activity), local.stall.idle_for(), local.stall.exiting_for()
         for name, seconds in zip(("waited", "idle_for", "exiting_for"), times, strict=True):
-            found[name] = round(float(seconds), 1)
+            found[name] = math.ceil(10 * seconds) / 10
         if is_stall:
             found["others_work"] = self._context.torch.others_work(
                 local.training_thread(), daemons=True

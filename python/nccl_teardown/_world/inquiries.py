@@ -194,6 +194,11 @@ class Inquiries:
         answer = inquiry.wait(self._context.hurry, limit) if limit else inquiry.answer.value
         return None if answer is None else answer.finding.diagnosis
 
+    def hosts(self) -> tuple[str, ...]:
+        """Of the culprits in that diagnosis, whose own files may be lost with them."""
+        answer = inquiry.answer.value if (inquiry := self.of_end()) else None
+        return () if self._of_error or answer is None else answer.finding.hosts
+
     def is_shared(self) -> bool:
         """Whether the diagnosis rests on more than this rank's own evidence."""
         answer = inquiry.answer.value if (inquiry := self.of_end()) else None

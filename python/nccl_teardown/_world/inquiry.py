@@ -123,7 +123,8 @@ class Inquiry:
                 ranks.unpack(data[n]) if data[n] else frozenset() for n in ("stuck", "awaited")
             )
             more = data["nobody_works"] is True, awaited, float(data["hung_for"])
-            finding = Finding(Diagnosis.from_dict(data), stuck, *more)
+            hosts = tuple(map(str, data["hosts"]))
+            finding = Finding(Diagnosis.from_dict(data), stuck, *more, hosts)
             self._settle(Answer(finding, is_own=False, is_shared=True))
 
     def _while_evidence_comes(
@@ -170,7 +171,7 @@ class Inquiry:
         finding = analyse(found.values(), absence_from(member, question, found, expected))
         shared = finding.diagnosis.to_dict() | {"stuck": ranks.pack(sorted(finding.stuck))}
         shared |= {"nobody_works": finding.nobody_works, "hung_for": finding.hung_for}
-        shared["awaited"] = ranks.pack(sorted(finding.awaited))
+        shared |= {"awaited": ranks.pack(sorted(finding.awaited)), "hosts": finding.hosts}
         try:
             member.client.put_once(result, json.dumps(shared))
         finally:
