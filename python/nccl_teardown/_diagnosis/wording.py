@@ -15,7 +15,7 @@ ADVICE = {
     Kind.EXCEPTION: "Read that rank's traceback, which is in its report and its log.",
     Kind.KILLED: "Look for a crash in that rank's log, or the OOM killer in its kernel's.",
     Kind.FROZEN: "Check that the host is up, and look at the rank with `py-spy dump --native`.",
-    Kind.HUNG: "Find out what that line waits for. If it is only slow, raise the limit that ran out.",
+    Kind.HUNG: "Find out what that line waits for. If it is only slow, raise the timeout.",
     Kind.SKIPPED: "Look for a collective under a condition that differs between ranks.",
     Kind.MISMATCHED: "Look for a condition, a shape or a number of steps that differs by rank. "
     "TORCH_DISTRIBUTED_DEBUG=DETAIL checks every collective.",
