@@ -194,6 +194,7 @@ PYBIND11_MODULE(_core, module) {
     spawnPythonThread(name, callable.ptr());
   });
   module.def("park_threads_at_exit", &parkPythonThreadsAtExit);
+  module.def("make_exit_raise_instances", &makeExitRaiseInstances);
   module.def("leak", [](const py::object& object) { object.inc_ref(); });
   module.def("arm_exit_timer", &armExitTimer);
   module.def("postpone_exit_timer", &postponeExitTimer);

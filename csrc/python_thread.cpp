@@ -50,4 +50,27 @@ void parkPythonThreadsAtExit() {
     previousHandler = std::set_terminate(parkOrTerminate);
 }
 
+void makeExitRaiseInstances() {
+#if PY_VERSION_HEX < 0x030C0000
+  static PyMethodDef replacement;
+  static _PyCFunctionFast original;
+  PyObject* exit = PySys_GetObject("exit");
+  if (original || !exit || !PyCFunction_Check(exit)) return;
+  PyMethodDef*& method = reinterpret_cast<PyCFunctionObject*>(exit)->m_ml;
+  if (method->ml_flags != METH_FASTCALL) return;
+  _PyCFunctionFast normalizing = [](PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
+    PyObject* result = original(self, arguments, count);
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    PyErr_NormalizeException(&type, &value, &traceback);
+    PyErr_Restore(type, value, traceback);
+    return result;
+  };
+  replacement = *method;
+  original = reinterpret_cast<_PyCFunctionFast>(reinterpret_cast<void (*)()>(method->ml_meth));
+  replacement.ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(normalizing));
+  method = &replacement;
+#endif
+}
+
 }  // namespace teardown

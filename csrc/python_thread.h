@@ -16,4 +16,8 @@ void spawnPythonThread(const std::string& name, PyObject* callable);
 // Call when the interpreter begins to exit, to put the second of those guarantees in force.
 void parkPythonThreadsAtExit();
 
+// Before 3.12, sys.exit may raise a bare code, which the interpreter reads with no exception
+// object. This changes the function itself, since `sys.exit(main())` has looked it up long ago.
+void makeExitRaiseInstances();
+
 }  // namespace teardown

@@ -1,6 +1,6 @@
 """Tests against the packages that are too heavy for CI, each in an environment of its own.
 
-deepspeed, mpirun, slurm and ray need root and iproute2, for a network namespace. mpirun also needs
+deepspeed, switched-on, mpirun, slurm and ray need root and iproute2, for a network namespace. mpirun also needs
 Debian's openmpi-bin, and slurm its slurmctld, slurmd, slurm-client and munge.
 """
 
@@ -66,6 +66,9 @@ CHECKS = {
     "torchtitan": _check(["torchtitan==0.4.0"], f"{_HERE}/test_torchtitan.py", "torchtitan"),
     "hydra": _check(["hydra-core"], f"{_HERE}/test_wrappers.py", "hydra"),
     "deepspeed": _check(["deepspeed"], _LAUNCHERS, "deepspeed", isolated=True),
+    "switched-on": _check(
+        ["accelerate", "deepspeed", "lightning"], f"{_HERE}/test_switched_on.py", "", isolated=True
+    ),
     "mpirun": _check([], _LAUNCHERS, "mpirun", isolated=True),
     "slurm": _check(["submitit"], _LAUNCHERS, "srun or slurm or submitit", isolated=True),
     "ray": _check(["ray[train]"], f"{_HERE}/test_ray.py", "ray", isolated=True),

@@ -27,7 +27,11 @@ def pytest_addoption(parser):
     parser.addoption("--preemptions", type=int, default=3, help="moments to preempt a fine-tune")
     parser.addoption("--also-plain", action="store_true", help="preempt it without the runner too")
     parser.addoption("--worlds", type=int, default=30, help="worlds in a row on one store")
-    parser.addoption("--one-way", action="store_true", help="compare each program in one way in")
+    parser.addoption(
+        "--ways",
+        default="runner,guard,install,on,observe",
+        help="the ways in that the programs take in turn, or `all` for each in every way",
+    )
     parser.addoption("--first-seed", type=int, default=0, help="where the campaigns start")
     parser.addoption(
         "--require-frameworks",

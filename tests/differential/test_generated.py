@@ -3,8 +3,6 @@
 To replay one, run this file with `-m slow --first-seed SEED --programs 1`.
 """
 
-import random
-
 import pytest
 
 from support.comparison import compare, ways_with
@@ -81,11 +79,10 @@ def compare_plan(launcher_with, plan, only=None):
 
 def test_it_ends_as_it_does_without_us(launcher_with, pytestconfig, framework, seed):
     plan, only = plan_for(seed, framework), None
-    if pytestconfig.getoption("one_way") and not framework:
-        ways = ["runner", "runner", "install", "guard"]
-        only = random.Random(f"way {seed}").choice(
-            ways[: 4 - (plan["episode"] == "finalizer at exit")]
-        )
+    if (ways := pytestconfig.getoption("ways").split(",")) != ["all"] and not framework:
+        if plan["episode"] == "finalizer at exit" and ways != ["guard"]:
+            ways = [way for way in ways if way != "guard"]
+        only = ways[seed % len(ways)]
     plain = compare_plan(launcher_with, plan, only)
     if plain is None:
         pytest.skip("it hangs under plain torch, so there is nothing to compare")

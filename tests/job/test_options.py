@@ -10,7 +10,7 @@ import pytest
 import torch.distributed as dist
 
 import nccl_teardown as nt
-from nccl_teardown._cli.run import settings_from
+from nccl_teardown._cli.run import options_from
 from support import rank
 from support.launcher import run
 
@@ -26,21 +26,21 @@ COMMAND = (sys.executable, "-m", "nccl_teardown")
     ],
 )
 def test_a_time_is_read_as_people_type_it(text, seconds):
-    assert settings_from({"peer_timeout": text}, {}).options.peer_timeout == seconds
-    assert settings_from({}, {"NCCL_TEARDOWN_EXIT_TIMEOUT": text}).exit_timeout == seconds
+    assert options_from({"peer_timeout": text}, {}).peer_timeout == seconds
+    assert options_from({}, {"NCCL_TEARDOWN_EXIT_TIMEOUT": text}).exit_timeout == seconds
 
 
 @pytest.mark.parametrize("text", ["s", "-5s", "10 x", "1m30", "1:5", "inf", "1,5s", "1s" * 9999])
 def test_a_time_that_is_unclear_is_refused_by_name(text):
     with pytest.raises(ValueError, match="--peer-timeout must be") as raised:
-        settings_from({"peer_timeout": text}, {})
+        options_from({"peer_timeout": text}, {})
     assert len(str(raised.value)) < 250
 
 
 def test_letter_case_and_spelling_change_nothing():
     clean = {"on_peer_failure": "report", "wake_proxies": "1", "preempt_signals": "TERM,USR1"}
     typed = {"on_peer_failure": " Report", "wake_proxies": "ON", "preempt_signals": "15, sigusr1 "}
-    assert settings_from(typed, {}) == settings_from(clean, {}) != settings_from({}, {})
+    assert options_from(typed, {}) == options_from(clean, {}) != options_from({}, {})
     spelled = nt.guard(peer_timeout="10M", on_peer_failure="EXIT", preempt_signals="term hup")
     assert spelled._options == nt.guard(on_peer_failure="exit")._options
 

@@ -18,14 +18,24 @@ def ways_with(limits, framework=None):
     def call(function, options):
         return f"nt.{function}({', '.join(f'{name}={value}' for name, value in options.items())})"
 
+    def switched(mode):
+        """The ranks are forked with torch imported, so this does what its import would."""
+        variables = {f"NCCL_TEARDOWN_{name.upper()}": str(value) for name, value in limits.items()}
+        variables |= {"NCCL_TEARDOWN": mode, "NCCL_TEARDOWN_REPORT_DIR": "reports"}
+        load = "import nccl_teardown_autoload\nnccl_teardown_autoload.load()"
+        return {"around": f"os.environ.update({list(variables.items())})\n{load}\n{{}}"}
+
     return {
+        "on": switched("on"),
+        "observe": switched("observe"),
         "runner": {"runner": [f"--{name}={value}" for name, value in limits.items()]},
         "guard": {"around": f"with {call('guard', limits)}:\n    {{}}"},
         "install": {"around": f"{call('install', of_install)}\n{{}}"},
     }
 
 
-WAYS = ways_with({})
+EVERY_WAY = ways_with({})
+WAYS = {name: EVERY_WAY[name] for name in ("runner", "guard", "install")}
 # How Gloo and the store say that a peer has gone. Such an error is a symptom, and never the first.
 SYMPTOM = re.compile(
     r"by peer|Connection (closed|reset)|Broken pipe|Failed to recv|DistNetworkError|[Ss]ocket"
@@ -65,10 +75,12 @@ def last_error(text):
     return found[-1] if found else None
 
 
-def differences(plain, ours):
+def differences(plain, ours, way=""):
     """Only those that docs/plain-torch.md does not allow."""
     if None in ours.codes:
         return [f"it did not end: {ours.codes}"]
+    if way == "observe" and plain.codes != ours.codes:
+        return [f"the codes {plain.codes} became {ours.codes}"]
     if not any(plain.codes):
         parts = ("codes", "files", "output", "errors", "checkpoints", "disowns_work")
         return [
@@ -118,11 +130,11 @@ def compare(ranks, program, *, ways=WAYS, plain_limit=60, **options):
     for way, entry in ways.items():
         # On a quiet machine this is less than any of the default timeouts.
         ours, _, shown = run(ranks, program, 18 + 3 * seconds, **options, **entry)
-        found = differences(plain, ours)
+        found = differences(plain, ours, way)
         if found and any(plain.codes):
             # Plain torch has races at exit. A failure counts only if it comes again.
             again = run(ranks, program, plain_limit, **options)[0]
-            found = found if None in again.codes else differences(again, ours)
+            found = found if None in again.codes else differences(again, ours, way)
         if found:
             raise DifferenceError(f"under the {way}: {found}\nplain: {plain}\n{shown}")
     return plain

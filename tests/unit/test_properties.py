@@ -97,17 +97,20 @@ def test_the_choice_between_destroy_and_abort(mode, error, reason):
     assert (cause and cause.reason) == reason
 
 
-@given(st.sampled_from(list(run.OPTIONS)), st.text(min_size=1) | st.floats().map(str))
+@given(  # Reading report_dir makes that folder.
+    st.sampled_from([name for name in run.OPTIONS if name != "report_dir"]),
+    st.text(min_size=1) | st.floats().map(str),
+)
 def test_a_flag_and_its_variable_agree_and_a_bad_value_is_named(name, text):
     variable = run.PREFIX + name.upper()
     try:
-        from_variable = run.settings_from({}, {variable: text})
+        from_variable = run.options_from({}, {variable: text})
     except ValueError as error:
         assert variable in str(error)
         with pytest.raises(ValueError, match=name.replace("_", "-")):
-            run.settings_from({name: text}, {})
+            run.options_from({name: text}, {})
     else:
-        assert run.settings_from({name: text}, {variable: "overridden"}) == from_variable
+        assert run.options_from({name: text}, {variable: "overridden"}) == from_variable
 
 
 @given(st.lists(st.sampled_from(["--wake-proxies", "-m", "--", "-h", "--peer-timeout", "x"])))

@@ -66,7 +66,7 @@ def test_the_durations_fit_together(inequality):
 def test_the_public_defaults_are_those_of_the_table():
     defaults = {name: p.default for name, p in inspect.signature(nt.guard).parameters.items()}
     names = ("teardown_timeout", "peer_timeout", "preempt_timeout")
-    assert [defaults[name] for name in names] == [getattr(t, name.upper()) for name in names]
+    assert [defaults[name].value for name in names] == [getattr(t, name.upper()) for name in names]
 
 
 def bare_durations(source):

@@ -50,7 +50,9 @@ def surface():
     ):
         own = set(dir(value)) - set(dir(RuntimeError))
         yield from (f"{name}.{member}" for member in sorted(own) if not member.startswith("_"))
-    yield from (f"run {name} = {option[1]!r}" for name, option in run_command.OPTIONS.items())
+    yield from (
+        f"run {name} = {getattr(run_command.DEFAULTS, name)!r}" for name in run_command.OPTIONS
+    )
 
 
 @pytest.mark.framework("lightning.pytorch", "pytorch_lightning")

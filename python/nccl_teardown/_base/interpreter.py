@@ -32,10 +32,8 @@ def uncaught() -> BaseException | None:
     # pytest sets last_value for any failed test. The interpreter's own traceback starts at the top.
     error = getattr(sys, "last_value", None)
     top = getattr(sys, "last_traceback", None)
-    outermost = top is not None and top.tb_frame.f_globals.get("__name__") in (
-        "__main__",
-        "runpy",
-    )
+    name = None if top is None else top.tb_frame.f_globals.get("__name__")
+    outermost = name in ("__main__", "runpy")
     return error if outermost and not interactive else None
 
 

@@ -69,6 +69,16 @@ def job_name(place: object = None) -> str:
     return hashlib.blake2b(repr(place).encode(), digest_size=8).hexdigest()
 
 
+def job_label() -> str | None:
+    """For people: the scheduler's or torchrun's name for the job, or else its store's address."""
+    for name in ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID"):
+        if (label := os.environ.get(name) or "none") != "none":
+            return label[:200]
+    address, port = os.environ.get("MASTER_ADDR", "")[:200], number("MASTER_PORT")
+    is_local = address in ("localhost", "::1") or address.startswith("127.")
+    return f"{os.uname().nodename if is_local else address}:{port}" if address and port else None
+
+
 def agent_hosts_rendezvous() -> bool:
     """For a rank of torchrun's. The c10d rendezvous has a store of its own, beside the ranks', on
     whichever node is its endpoint. No variable says which, but that agent listens on its port."""

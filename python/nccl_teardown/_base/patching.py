@@ -37,6 +37,8 @@ class Patches:
 
     def __init__(self) -> None:
         self._undo: list[Callable[[], None]] = []
+        # If this is set, a patch that cannot be made as its module is imported fails no import.
+        self.on_late_error: Callable[[Exception], None] | None = None
 
     def wrap(self, owner: object, name: str, around: Function) -> None:
         """Makes `owner.name(...)` call `around(original, ...)`.
@@ -108,7 +110,16 @@ class Patches:
         if module in sys.modules:
             action(sys.modules[module])
             return
-        finder = _AfterImport(module, action)
+
+        def attempt(imported: ModuleType) -> None:
+            try:
+                action(imported)
+            except Exception as error:
+                if self.on_late_error is None:
+                    raise
+                self.on_late_error(error)
+
+        finder = _AfterImport(module, attempt)
         sys.meta_path.insert(0, finder)
         self._undo.append(finder.remove)
 

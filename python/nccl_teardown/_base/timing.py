@@ -122,6 +122,7 @@ ERROR_SPREAD = 0.1  # Ranks that run the same code raise the same error within t
 STATUS_LIMIT = 2.5  # For the ranks to answer `status`, which has promised 3 s.
 STATUS_REUSE = 2.0  # A rank gives the same answer for this long, however often it is asked.
 LOOKOUT = 1.5  # A block that is this close to its deadline looks for the rank that is missing.
+OBSERVED_FAILURE = 2.5  # For the diagnosis, where we only observe and have promised 3 s.
 CLOCK_SKEW = 600.0  # The clocks of a job's nodes, and its ranks' starts, differ by less.
 
 # The end of a job.

@@ -14,9 +14,9 @@ from .._base import library as libraries
 from .._base import timing
 from .._base.arguments import typed_seconds
 from .._errors import describe
+from .._job.options import PREFIX, SWITCH, VARIABLES
 from .._torch import registries
 from . import kill_delays
-from .run import PREFIX, variables
 
 SCHEMA_VERSION = 1
 
@@ -71,7 +71,7 @@ def findings(
 ) -> dict[str, Any]:
     given = None if kill_delay is None else [kill_delays.KillDelay("the launcher", kill_delay, "")]
     delays = given or kill_delays.find()
-    names = [name for name in sorted(os.environ) if name in _SETTINGS or name.startswith(PREFIX)]
+    names = [name for name in sorted(os.environ) if name in _SETTINGS or name.startswith(SWITCH)]
     return {
         "schema_version": SCHEMA_VERSION,
         "nccl_teardown": __version__,
@@ -103,9 +103,9 @@ def _lines(found: dict[str, Any]) -> list[tuple[str, str]]:
             ("escalation", f"non-blocking: poll, then abort; blocking: {nccl['escalation']}"),
             ("wake_proxies", "available" if nccl["wake_proxies"] else "not available"),
         ]
-    meanings = _SETTINGS | dict.fromkeys(variables(), "an option of run")
+    meanings = _SETTINGS | dict.fromkeys(VARIABLES, "an option") | {SWITCH: "on, observe or off"}
     for name, value in found["environment"].items():
-        meaning = meanings.get(name, "no such option, so run will refuse to start")
+        meaning = meanings.get(name, "no such option, so it is ignored")
         lines.append(("setting", f"{name}={value}: {meaning}"))
     if not found["environment"]:
         lines.append(("settings", "none that change teardown"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -15,13 +15,16 @@ from .._base import identity, timing
 from .._base.ranks import MAX_RANKS, named
 from .._diagnosis.evidence import Evidence
 from .._errors import one_line
-from .._job.reports import ATTEMPTS
+from .._job.report_file import ATTEMPTS
 from .._report import Diagnosis, Report
 
-_NAME = re.compile(r"rank-(\d{1,7})\.json", re.ASCII)
+NAME = re.compile(r"rank-(\d{1,7})\.json", re.ASCII)
 _LARGEST_FILE = 16 << 20
 _DEEPEST_FOLDER = 2
-_KEPT = "job world_size started time host pid process ended error exit_code shared hosts"
+_KEPT = (
+    *("job", "attempt", "world_size", "started", "time", "host", "pid", "process", "ended"),
+    *("error", "exit_code", "shared", "hosts", "hung_seconds", "would_have"),
+)
 
 
 @dataclass
@@ -70,6 +73,10 @@ class Stored:
         )
         return [str(host)[:100] for host in hosts] if is_same and isinstance(hosts, list) else []
 
+    def would_have(self) -> list[str]:
+        steps = self.data.get("would_have")
+        return [one_line(str(step)) for step in steps[:16]] if isinstance(steps, list) else []
+
     @property
     def origin(self) -> str:
         return f"{self.text('host')}, pid {self.number('pid')}" if self.text("host") else ""
@@ -83,8 +90,11 @@ class Folder:
     problems: list[str] = field(default_factory=list)
     missing: list[int] = field(default_factory=list)
 
+    def would_have(self) -> list[str]:
+        return list(dict.fromkeys(step for one in self.reports for step in one.would_have()))
 
-def _read_one(path: Path, rank: int) -> Stored:
+
+def read_one(path: Path, rank: int) -> Stored:
     if not path.is_file() or path.stat().st_size > _LARGEST_FILE:
         raise ValueError("not a file, or too large for a report")
     data = json.loads(path.read_bytes())
@@ -96,7 +106,7 @@ def _read_one(path: Path, rank: int) -> Stored:
     is_hung = isinstance(warning, dict) and warning.get("goes_on") is True
     return Stored(
         rank,
-        {key: data[key] for key in _KEPT.split() if key in data},
+        {key: data[key] for key in _KEPT if key in data},
         evidence if evidence and evidence.rank == rank else None,
         report.diagnosis,
         Diagnosis.from_dict(warning) if is_hung else None,
@@ -109,7 +119,7 @@ def _read_one(path: Path, rank: int) -> Stored:
 def _files(folder: Path, depth: int = 0) -> Iterator[Path]:
     """A folder with no reports may have one for each node."""
     paths = sorted(folder.iterdir())
-    has_reports = any(_NAME.fullmatch(path.name) for path in paths)
+    has_reports = any(NAME.fullmatch(path.name) for path in paths)
     yield from paths if has_reports or not depth else ()
     for path in [] if has_reports or depth == _DEEPEST_FOLDER else paths:
         if path.is_dir() and path.name != ATTEMPTS:
@@ -119,18 +129,27 @@ def _files(folder: Path, depth: int = 0) -> Iterator[Path]:
 
 def read(folder: Path) -> Folder:
     """Raises OSError if the folder cannot be listed."""
+    found = read_files(folder, _files(folder))
+    if found.reports and (others := keep_latest_run(found)):
+        names = ", ".join(f"rank-{one.rank}.json" for one in others[:8])
+        more = " and more" * (len(others) > 8)
+        found.problems.append(f"left out, as from another job or an earlier run: {names}{more}")
+    return found
+
+
+def read_files(folder: Path, paths: Iterable[Path]) -> Folder:
+    """Whichever runs they are of."""
     found = Folder()
-    for path in _files(folder):
-        name = one_line(str(path.relative_to(folder)))
-        if match := _NAME.fullmatch(path.name):
-            try:
-                found.reports.append(_read_one(path, int(match[1])))
-            except (OSError, ValueError, RecursionError) as error:
-                found.problems.append(f"{name} is damaged or foreign: {one_line(str(error))}")
-        elif path.suffix == ".json":
-            found.problems.append(f"{name} is left out: it is not a rank-N.json")
-    if found.reports:
-        _leave_other_runs_out(found)
+    for path in paths:
+        try:
+            if match := NAME.fullmatch(path.name):
+                found.reports.append(read_one(path, int(match[1])))
+            elif path.suffix == ".json":
+                name = one_line(str(path.relative_to(folder)))
+                found.problems.append(f"{name} is left out: it is not a rank-N.json")
+        except (OSError, ValueError, RecursionError) as error:
+            name = one_line(str(path.relative_to(folder)))
+            found.problems.append(f"{name} is damaged or foreign: {one_line(str(error))}")
     return found
 
 
@@ -144,18 +163,19 @@ def _is_of_run(one: Stored, newest: Stored) -> bool:
     return one.moment("time") + (0 if is_exact else timing.CLOCK_SKEW) >= newest.moment("started")
 
 
-def _leave_other_runs_out(found: Folder) -> None:
-    in_order = sorted(found.reports, key=lambda one: one.moment("started"))
+def keep_latest_run(found: Folder) -> list[Stored]:
+    """Returns the other runs' reports. Of two files of one process, the later counts."""
+    by_time = sorted(found.reports, key=lambda one: one.text("time"))
+    unique = {(one.rank, one.origin, one.text("started")): one for one in by_time}
+    in_order = sorted(unique.values(), key=lambda one: (one.moment("started"), one.rank))
     candidates = [one for one in in_order if _is_of_run(one, in_order[-1])]
     newest = next((one for one in reversed(candidates) if one.worlds), in_order[-1])
     by_rank = {one.rank: one for one in candidates if not one.worlds or _is_of_run(one, newest)}
-    if others := [one for one in found.reports if by_rank.get(one.rank) is not one]:
-        names = ", ".join(f"rank-{one.rank}.json" for one in others[:8])
-        more = " and more" * (len(others) > 8)
-        found.problems.append(f"left out, as from another job or an earlier run: {names}{more}")
     found.reports = [by_rank[rank] for rank in sorted(by_rank)]
     size = min(newest.number("world_size") or found.reports[-1].rank + 1, MAX_RANKS)
     found.missing = sorted(set(range(size)).difference(by_rank))
     if found.missing:
         names = ", ".join(f"rank-{rank}.json" for rank in found.missing[:8])
         found.problems.append(f"no report for {named(found.missing)}: there is no usable {names}")
+    others = (one for one in in_order if by_rank.get(one.rank) is not one)
+    return sorted(others, key=lambda one: one.rank)

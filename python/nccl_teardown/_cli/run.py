@@ -4,59 +4,38 @@ from __future__ import annotations
 
 import argparse
 import builtins
+import contextlib
+import dataclasses
 import functools
 import importlib.machinery
 import os
 import pkgutil
 import runpy
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .._base import arguments as checks
-from .._base import spelling
-from .._base.timing import EXIT_TIMEOUT
-from .._job import runner
-from .._job.failure_files import checked_path
-from .._job.options import Options
+from .._job import options, runner
+from .._job.options import KINDS, PREFIX, VARIABLES, Mode, Options
 
-PREFIX = "NCCL_TEARDOWN_"
-_SWITCHES = ("wake_proxies", "keep_watchdog")
-_seconds, _limit, _boolean = checks.typed_seconds, checks.typed_limit, spelling.switch
-
-
-def _code(name: str, text: str) -> int:
-    text = text.strip()
-    if not (text.isascii() and text.isdigit() and len(text) < 4):
-        raise ValueError(f"{name} must be from 0 to 255, not {text!r}")
-    return checks.integer(name, int(text), 0, 255)
-
-
-def _action(name: str, text: str) -> str:
-    return checks.choice(name, spelling.plain(text), ("exit", "report"))
-
-
-def _folder(name: str, text: str) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(text)))  # The script may change its directory.
-
-
-# Name: how to read it, its default, and its help.
-OPTIONS: dict[str, tuple[Callable[[str, str], Any], Any, str]] = {
-    "teardown_timeout": (_seconds, Options.teardown_timeout, "seconds for the teardown itself"),
-    "peer_timeout": (_seconds, Options.peer_timeout, "seconds for late ranks and slow work"),
-    "on_peer_failure": (_action, "exit", "'exit' once blocked, or 'report' when the script ends"),
-    "preempt_timeout": (_seconds, Options.preempt_timeout, "seconds for saves after SIGTERM"),
-    "hang_warning": (_limit, Options.hang_warning, "seconds until a hang is logged, or 'off'"),
-    "hang_timeout": (_limit, None, "seconds until a hang ends the job"),
-    "exit_timeout": (_seconds, EXIT_TIMEOUT, "seconds that the interpreter gets after a failure"),
-    "stuck_exit_code": (_code, 0, "exit code of finished work whose teardown was stuck"),
-    "report_dir": (_folder, None, "folder for each rank's report, as rank-N.json"),
-    "wake_proxies": (_boolean, False, "wake NCCL's proxy threads to free faster"),
-    "keep_watchdog": (_boolean, False, "leave torch's NCCL watchdog as it is"),
-    "preempt_signals": (spelling.signals, Options.preempt_signals, "signals that mean preemption"),
-    "termination_log": (checked_path, None, "file for the cause of a failure"),
+DEFAULTS = Options(on_peer_failure="exit")
+_SWITCHES = [name for name, kind in KINDS.items() if kind is options.FLAG]
+OPTIONS = {
+    "teardown_timeout": "seconds for the teardown itself",
+    "peer_timeout": "seconds for late ranks and slow work",
+    "on_peer_failure": "'exit' once blocked, or 'report' when the script ends",
+    "preempt_timeout": "seconds for saves after SIGTERM",
+    "hang_warning": "seconds until a hang is logged, or 'off'",
+    "hang_timeout": "seconds until a hang ends the job",
+    "exit_timeout": "seconds that the interpreter gets after a failure",
+    "stuck_exit_code": "exit code of finished work whose teardown was stuck",
+    "report_dir": "folder for each rank's report, as rank-N.json",
+    "wake_proxies": "wake NCCL's proxy threads to free faster",
+    "keep_watchdog": "leave torch's NCCL watchdog as it is",
+    "preempt_signals": "signals that mean preemption",
+    "termination_log": "file for the cause of a failure",
 }
 
 
@@ -78,8 +57,8 @@ def _parser() -> argparse.ArgumentParser:
         "A time is a number of seconds, or such as 30s, 10m or 1h30m.",
         allow_abbrev=False,
     )
-    for name, (_, default, summary) in OPTIONS.items():
-        usual, other = _flags(name)
+    for name, summary in OPTIONS.items():
+        (usual, other), default = _flags(name), getattr(DEFAULTS, name)
         how: dict[str, Any] = {"action": "store_const", "const": "1"}
         if name not in _SWITCHES:
             shown = ",".join(s.name for s in default) if isinstance(default, tuple) else default
@@ -102,55 +81,60 @@ def split(arguments: list[str]) -> tuple[list[str], list[str]]:
     return arguments[:index], arguments[index:]
 
 
-def variables() -> set[str]:
-    """The environment variables that set options."""
-    return {PREFIX + name.upper() for name in OPTIONS}
+def options_from(flags: Mapping[str, str | None], environment: Mapping[str, str]) -> Options:
+    """Raises ValueError, naming the flag or the variable. With NCCL_TEARDOWN set, the variables may
+    be a whole fleet's, and a wrong one costs only a warning."""
+    given = {n: KINDS[n].read(_flag(n), text) for n, text in flags.items() if text is not None}
+    mode = options.mode()
+    wanted = {k: v for k, v in environment.items() if VARIABLES.get(k) not in given}
+    values, errors, remarks = options.read_variables({} if mode is Mode.OFF else wanted)
+    if errors and mode is Mode.UNSET:
+        raise ValueError(errors[0])
+    options.warn_once(*errors, *remarks)
+    return dataclasses.replace(DEFAULTS, **values | given, given=frozenset(given))
 
 
-def settings_from(
-    flags: Mapping[str, str | None], environment: Mapping[str, str]
-) -> runner.Settings:
-    """Raises ValueError, naming the flag or the variable."""
-    known = variables()
-    for variable in environment:
-        if variable.startswith(PREFIX) and variable not in known:
-            raise ValueError(f"{variable} is not an option; these are: {', '.join(sorted(known))}")
-    values: dict[str, Any] = {}
-    for name, (read, default, _) in OPTIONS.items():
-        source, text = _flag(name), flags.get(name)
-        if text is None:
-            source, text = PREFIX + name.upper(), environment.get(PREFIX + name.upper()) or None
-        values[name] = default if text is None else read(source, text)
-    own = {name: values.pop(name) for name in ("exit_timeout", "stuck_exit_code", "report_dir")}
-    return runner.Settings(Options(**values), **own)
+def _working_directory() -> str:
+    """Empty if it has been deleted."""
+    with contextlib.suppress(FileNotFoundError):
+        return os.getcwd()
+    return ""
 
 
 def _become_main(argv: list[str], first_path: str) -> dict[str, Any]:
     module = ModuleType("__main__")
     module.__dict__.update(__builtins__=builtins, __annotations__={})
-    sys.modules["__nccl_teardown_main__"] = sys.modules["__main__"]  # Its frame is still running.
+    ours = sys.modules["__nccl_teardown_main__"] = sys.modules["__main__"]  # It is still running.
     sys.modules["__main__"] = module
     sys.argv = argv
     if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
-        sys.path[0] = first_path
+        has_own = ours.__spec__ is None or _working_directory()  # As `python -m` then adds none.
+        sys.path[: bool(has_own)] = filter(None, [first_path])
     return module.__dict__
 
 
 def _run_module(name: str, arguments: list[str]) -> None:
-    _become_main(["-m", *arguments], os.getcwd())
+    _become_main(["-m", *arguments], _working_directory())
     runpy._run_module_as_main(name)  # type: ignore[attr-defined]
 
 
 def _run_script(script: str, arguments: list[str]) -> None:
-    path = os.path.join(os.getcwd(), script)
+    path = os.path.join(_working_directory(), script)
     if pkgutil.get_importer(path) is not None:  # A folder or a zip file.
         _become_main([script, *arguments], path)
         runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
         return
     names = _become_main([script, *arguments], os.path.dirname(os.path.realpath(path)))
-    loader = importlib.machinery.SourceFileLoader("__main__", path)
+    loader: Any = importlib.machinery.SourceFileLoader("__main__", path)
+    code: Any
+    if path.endswith(".pyc"):
+        code = (loader := importlib.machinery.SourcelessFileLoader("__main__", path)).get_code(
+            "__main__"
+        )
+    else:
+        code = compile(Path(path).read_bytes(), path, "exec", dont_inherit=True)
     names.update(__file__=path, __cached__=None, __loader__=loader)
-    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), names)
+    exec(code, names)
 
 
 def main(arguments: list[str], from_launcher: Sequence[str] = ()) -> int:
@@ -163,13 +147,9 @@ def main(arguments: list[str], from_launcher: Sequence[str] = ()) -> int:
     if program[0] != "-m" and not os.access(program[0], os.R_OK):
         parser.error(f"cannot open {program[0]!r}")
     try:
-        settings = settings_from(flags, os.environ)
-        if settings.report_dir is not None:
-            settings.report_dir.mkdir(parents=True, exist_ok=True)
-    except ValueError as error:
+        settings = options_from(flags, os.environ)
+    except (OSError, ValueError) as error:
         parser.error(str(error))
-    except OSError as error:
-        parser.error(f"cannot make the folder for --report-dir: {error}")
 
     if program[0] == "-m":
         runner.run(

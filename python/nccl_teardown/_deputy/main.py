@@ -21,7 +21,8 @@ from .._job.current import assemble
 from .._job.job import Job
 from .._job.options import Options
 from .._job.process import Process
-from .._job.reports import ReportFile
+from .._job.report_file import ReportFile
+from .._job.reports import Recorder
 from .._job.save import Save
 from .._job.supervisor import supervise
 from .._report import logger
@@ -47,19 +48,22 @@ def _wait_for_saves(process: Process, link: Link, options: Options) -> None:
 
 def _take_over(process: Process, link: Link, backend: Any) -> None:
     brief, options = link.brief, Options.from_dict(link.brief["options"])
-    process.installed, process.place = options, (brief["rank"], brief["size"])
+    process.place, process.context.only_observes = (brief["rank"], brief["size"]), brief["observes"]
+    process.installed, process.observed = (None, options) if brief["observes"] else (options, None)
     process.known_job_name = brief["job_name"]
     process.exit.is_launched, process.exit.ends_hung_rank = brief["is_launched"], options.ends_hung
-    process.exit.termination_log.path = options.termination_log
+    process.exit.termination_log.path = None if brief["observes"] else options.termination_log
+    file = brief["file"] and ReportFile.from_dict(brief["file"])
     if brief["has_job"]:
-        file = brief["file"] and ReportFile.from_dict(brief["file"])
         process.jobs = (Job(process, options, file=file),)
+    elif file:
+        process.recorder = Recorder(process, file)
     if (world := process.world()) is not None:
         if world.peers is not None:
             world.peers.member.resume(brief["seat"]["epoch"], brief["seat"]["unread"])
         world.start_monitor(silence=2 * options.teardown_timeout)
-        for job in process.jobs:
-            job.note_world(world)
+        for recorder in process.recorders():
+            recorder.note_world(world)
     process.watchdog.take([backend])
     if link.facts().has_saves:
         _wait_for_saves(process, link, options)

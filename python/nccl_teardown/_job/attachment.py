@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 from .._base.arguments import Seconds
 from .._base.patching import Function, Patches
+from .._errors import describe
 from .current import current
 from .known_saves import watch_known_saves
-from .options import Options
+from .observer import is_switched_off, keep_record
+from .options import DEFAULT, Mode, Options, mode, warn_once
 from .patched_abort import before_free
 from .patched_destroy import patched_destroy_process_group
 from .process import OpenJob, Process
@@ -26,6 +29,8 @@ def torch_patches(process: Process) -> Patcher:
 
     def patch(patches: Patches) -> None:
         torch = process.torch
+        if mode() is Mode.ON:
+            patches.on_late_error = lambda error: warn_once(describe(error))
         torch.watch_groups(patches, patched_destroy_process_group, lambda: world_changed(current()))
         torch.watch_async_saves(patches, _save_started)
         torch.watch_captures(patches, lambda: current().torch.captures)
@@ -90,13 +95,18 @@ def _follow_charge(process: Process) -> None:
     elif world := process.world():
         world.local.note_training_thread()
         world.start_monitor(silence=2 * options.teardown_timeout)
-        for job in process.jobs:
-            job.note_world(world)
+        for recorder in process.recorders():
+            recorder.note_world(world)
     if options is not None:
         process.exit.ends_hung_rank = options.ends_hung
         process.note_charge(options)
     process.context.communicators.keepers = process.jobs
     follow_signals(process)
+
+
+def _name_termination_log(process: Process) -> None:
+    if process.options is not None and process.options.termination_log is not None:
+        process.exit.termination_log.path = process.options.termination_log
 
 
 def _take_charge(process: Process, options: Options) -> None:
@@ -110,19 +120,18 @@ def _take_charge(process: Process, options: Options) -> None:
 def open_job(process: Process, job: OpenJob, patch_torch: Patcher) -> bool:
     """False if another job is in charge. Only the runner's makes way for a second."""
     with process.lock:
-        if process.job is not None and not process.job.owns_process:
+        if any(other.owns_process == job.owns_process for other in process.jobs):
             return False
         process.patches.apply({"torch": patch_torch})
         process.let_go_of_past_world(wait=True)  # Its failure is not this job's.
         process.saves.new_attempt()
-        termination_log = process.exit.termination_log
-        termination_log.path = job.options.termination_log or termination_log.path
-        if process.latest_world is None:
-            process.exit.new_attempt(None)
-        termination_log.new_attempt()
-        process.jobs += (job,)
+        process.jobs = (job, *process.jobs) if job.owns_process else (*process.jobs, job)
         try:
-            _take_charge(process, job.options)
+            _name_termination_log(process)
+            if process.latest_world is None:
+                process.exit.new_attempt(None)
+            process.exit.termination_log.new_attempt()
+            _take_charge(process, process.options_over(job.options))
         except BaseException:
             close_job(process, job)
             raise
@@ -134,7 +143,9 @@ def close_job(process: Process, job: OpenJob) -> None:
         process.let_go_of_past_world(wait=True)
         if (world := process.latest_world) and world.teardowns.has_freed_groups_registered():
             # The patches must stay, or torch's own destroy would free these again.
-            process.installed = process.installed or job.options
+            process.installed = process.installed or dataclasses.replace(
+                job.options, given=frozenset()
+            )
         process.jobs = tuple(other for other in process.jobs if other is not job)
         process.context.communicators.release(job)
         if process.options is None and not process.context.hurry.fatal_notice:
@@ -147,25 +158,38 @@ def add_integration(process: Process, name: str, patch: Patcher) -> None:
         process.patches.apply({_INTEGRATION + name: patch})
 
 
+def add_choices(process: Process, options: Options) -> None:
+    """For an integration's options, which also hold for a job that another way in has opened."""
+    with process.lock:
+        process.choices = options
+        if process.options is not None:
+            _name_termination_log(process)
+            _follow_charge(process)
+
+
 def install_with(
     options: Options, integrations: Mapping[str, Patcher], process: Process | None = None
 ) -> None:
     """Applies each integration once. If one cannot attach, nothing is changed."""
     process = process or current()
+    if is_switched_off(process, options):
+        return
     with process.lock:
         named = {_INTEGRATION + name: patch for name, patch in integrations.items()}
         process.patches.apply({**named, "torch": torch_patches(process)})
         process.installed = options
         process.handover.resume()
-        _take_charge(process, options)
+        _name_termination_log(process)
+        keep_record(process, options)
+        _take_charge(process, process.options_over(options))
 
 
 def install(
     *,
-    teardown_timeout: Seconds = 30,
-    peer_timeout: Seconds = 600,
-    wake_proxies: bool = False,
-    keep_watchdog: bool = False,
+    teardown_timeout: Seconds = DEFAULT.teardown_timeout,
+    peer_timeout: Seconds = DEFAULT.peer_timeout,
+    wake_proxies: bool = DEFAULT.off,
+    keep_watchdog: bool = DEFAULT.off,
 ) -> None:
     """Makes `torch.distributed.destroy_process_group` the bounded one, whoever calls it.
 
@@ -186,6 +210,8 @@ def install(
 def uninstall() -> None:
     """Gives torch and the frameworks their own functions back. Harmless if nothing is installed."""
     process = current()
+    if process.observed is not None:
+        return
     if (world := process.latest_world) is not None:
         world.teardowns.unregister_freed_groups()
     with process.lock:

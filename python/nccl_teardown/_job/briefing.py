@@ -18,7 +18,8 @@ def brief_deputy(
     process: Process, world: World | None, taker: EvidenceTaker, options: Options, pause: float
 ) -> None:
     """Call at each of the supervisor's looks, with the time until the next."""
-    system, local, job = process.context.system, taker.local, next(iter(process.jobs), None)
+    system, local, job = process.context.system, taker.local, process.job
+    file = next((one.file for one in process.recorders() if one.file), None)
     peers = world.peers if world is not None and world.is_monitored else None
     seat = None if peers is None else peers.seat()
     listener = process.status_socket
@@ -33,8 +34,9 @@ def brief_deputy(
             "others_work": system.other_threads_are_working(),
             "options": options.to_dict(),
             "has_job": job is not None,
+            "observes": process.observed is not None,
             "is_launched": process.exit.is_launched,
-            "file": None if job is None or job.file is None else job.file.to_dict(),
+            "file": None if file is None else file.to_dict(),
             "job_name": process.job_name(),
             "has_status_socket": listener is not None,
             "seat": seat,

@@ -53,8 +53,8 @@ def end(
     if world is not None:
         _before_teardown(process, world, request)
     ending, raw_results = tear_down(context, process.handover, world, request, sweep)
-    for job in process.jobs:
-        job.note_results(raw_results)
+    for recorder in process.recorders():
+        recorder.note_results(raw_results)
     if world is not None:
         _after_teardown(process, world, request, ending)
 

@@ -15,7 +15,9 @@ from .._base.arguments import Seconds, Signals
 from .._report import Report
 from .current import current
 from .job import Job
-from .options import Options
+from .observer import is_switched_off
+from .options import DEFAULT, Options
+from .reports import file_for
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -29,14 +31,17 @@ class Guard(contextlib.ContextDecorator):
     def __init__(self, options: Options) -> None:
         self.report: Report | None = None
         self._options = options
-        self._entries: list[tuple[int, Job]] = []  # With the thread that entered.
+        self._entries: list[tuple[int, Job | None]] = []  # With the thread that entered.
 
     def __enter__(self) -> Guard:
         if owed := current().owed_exits:
             raise owed.pop()
-        job = Job(current(), self._options)
+        process, options, self.report = current(), self._options, None
+        if is_switched_off(process, options):
+            self._entries.append((threading.get_ident(), None))
+            return self
+        job = Job(process, options, file=file_for(process, options))
         self._entries.append((threading.get_ident(), job))
-        self.report = None
         job.open()
         return self
 
@@ -50,7 +55,9 @@ class Guard(contextlib.ContextDecorator):
         # An ExitStack can be closed by another thread than the one that entered it.
         entry = ([e for e in entries if e[0] == threading.get_ident()] or entries)[-1]
         self._entries.remove(entry)
-        if (job := entry[1]).is_open:
+        if (job := entry[1]) is None:
+            self.report = Report()
+        elif job.is_open:
             self.report = job.report
             # Closing a generator early is how its consumer says that it has had enough.
             job.finish(None if isinstance(error, GeneratorExit) else error)
@@ -85,16 +92,16 @@ class Guard(contextlib.ContextDecorator):
 
 def guard(
     *,
-    teardown_timeout: Seconds = 30,
-    peer_timeout: Seconds = 600,
-    on_peer_failure: Literal["report", "exit"] = "report",
-    preempt_timeout: Seconds = 25,
-    wake_proxies: bool = False,
-    keep_watchdog: bool = False,
-    preempt_signals: Signals = ("SIGTERM", "SIGHUP"),
-    termination_log: str | os.PathLike[str] | None = None,
-    hang_warning: Seconds | None = 60,
-    hang_timeout: Seconds | None = None,
+    teardown_timeout: Seconds = DEFAULT.teardown_timeout,
+    peer_timeout: Seconds = DEFAULT.peer_timeout,
+    on_peer_failure: Literal["report", "exit"] = DEFAULT.report,
+    preempt_timeout: Seconds = DEFAULT.preempt_timeout,
+    wake_proxies: bool = DEFAULT.off,
+    keep_watchdog: bool = DEFAULT.off,
+    preempt_signals: Signals = DEFAULT.preempt_signals,
+    termination_log: str | os.PathLike[str] | None = DEFAULT.none,
+    hang_warning: Seconds | None = DEFAULT.hang_warning,
+    hang_timeout: Seconds | None = DEFAULT.none,
 ) -> Guard:
     """Tears down the world however the block ends. A context manager, and a decorator.
 
@@ -116,7 +123,8 @@ def guard(
     that has finished and cannot exit. None or 0 switches either off.
 
     Inside the block, torch's own destroy is guarded as by `install`. Of nested guards, the
-    outermost acts. Under the runner a guard acts as it does without it.
+    outermost acts. Under the runner a guard acts as it does without it. An option that you leave
+    out takes its value from `install`, the runner's flag or its NCCL_TEARDOWN_ variable.
     """
     return Guard(
         Options.checked(

@@ -44,6 +44,7 @@ class HangWatch:
     def __init__(self, process: Process) -> None:
         self._process, self._clock, self._system = process, process.clock, process.context.system
         self._stall, self._mark = _Stall(), list[int]()
+        self._hung_before = process.hung_seconds
 
     def observe(self, now: Situation, taker: EvidenceTaker) -> Situation:
         process, local, timer = self._process, taker.local, taker.local.stall
@@ -56,6 +57,8 @@ class HangWatch:
         if (length := max(timer.suspected(), timer.exiting_for())) < self._stall.length:
             self.forget()
         stall, self._stall.length = self._stall, length
+        if stall.awaited_for:
+            process.hung_seconds = self._hung_before + length
         if length < timing.STANDSTILL or process.context.blocks.hold(thread):
             return now
         self._read_answer(taker)
@@ -80,7 +83,7 @@ class HangWatch:
 
     def forget(self) -> None:
         """Call when the stall is over."""
-        self._stall = _Stall()
+        self._stall, self._hung_before = _Stall(), self._process.hung_seconds
         self._hide_mark()
         if self._process.hang_warning is not None:
             self._process.hang_warning = self._process.hang_warning[0], False

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
 import logging
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from .._base import arguments, timing
 from .._errors import TeardownError, underlying
-from .._report import HookResult, Result, lost_saves
+from .._report import HookResult, lost_saves
 from .._teardown.request import Request
-from .._world.world import World
 from .attachment import close_job, open_job, torch_patches
 from .ending import end
 from .options import Options
 from .process import Process
-from .reports import JobReport, ReportFile
+from .report_file import ReportFile
+from .reports import Recorder
 from .save_queue import Standing
 from .signals import stop_here
 from .supervisor import log_traceback
@@ -30,7 +28,7 @@ class DiscardedWorkError(TeardownError):
     """The program ran to its end, but work that it had started did not."""
 
 
-class Job:
+class Job(Recorder):
     """Belongs to the thread that opened it. A side thread calls only to write its report.
 
     `owns_process` marks the runner's job, and `until_exit` any other whose end begins the exit.
@@ -47,10 +45,9 @@ class Job:
         show: Show = log_traceback,
         file: ReportFile | None = None,
     ) -> None:
-        self.process, self.options, self.owns_process = process, options, owns_process
-        self.show, self.file, self._until_exit = show, file, until_exit or owns_process
-        self._record = JobReport(process)
-        self.report = self._record.report  # Complete once the job has ended.
+        super().__init__(process, file)
+        self.options, self.owns_process = options, owns_process
+        self.show, self._until_exit = show, until_exit or owns_process
         self.is_ending, self._left_to_atexit = False, False
         self.error: BaseException | None = None
         self.in_doubt: BaseException | None = None  # An exception that may have ended the program.
@@ -60,51 +57,14 @@ class Job:
         return open_job(self.process, self, torch_patches(self.process))
 
     @property
+    def chosen(self) -> Options:
+        """Its options, with what the other ways in have been given."""
+        return self.process.options_over(self.options)
+
+    @property
     def is_open(self) -> bool:
         """False in the child of a fork too."""
         return self in self.process.jobs and self.process.is_current
-
-    # The report.
-
-    def note_world(self, world: World) -> None:
-        if self._record.note_world(world) and self.file:
-            self.file.update(world)
-
-    def note_evidence(self) -> None:
-        saves, is_due = (
-            self.process.saves,
-            self.process.signals.held or self.process.exit.has_begun.is_set,
-        )
-        saving = saves.under_way(self.process.clock.now(), queued=False) if is_due else []
-        if self.file:
-            self.file.more = self._more_for_file()
-            self.file.update(self._record.world, [save.name for save in saving])
-
-    def _more_for_file(self) -> dict[str, Any]:
-        process, more = self.process, {}
-        if (warning := process.hang_warning) is not None:
-            more["hang_warning"] = warning[0].to_dict() | {"goes_on": warning[1]}
-        taker = process.evidence_taker() if self._record.world is None else None
-        if taker is not None and taker.latest is not None:
-            more["evidence"] = json.loads(taker.latest.encode())
-        return more
-
-    def note_results(self, results: list[Result]) -> None:
-        self._record.note_communicators(results)
-
-    def note_exit_code(self, code: int) -> None:
-        if self.file:
-            self.file.note_exit_code(code)
-
-    def _conclude(self, error: BaseException | None, *, process_exits: bool = False) -> None:
-        self._record.complete(process_exits=process_exits)
-        if self.file:
-            self.file.more = self._more_for_file()
-            self.file.finish(self.report, error)
-
-    def conclude_from_side(self, error: BaseException) -> None:
-        self._conclude(error, process_exits=True)
-        self.note_exit_code(self.process.exit.code())
 
     # The end of the block.
 
@@ -163,7 +123,7 @@ class Job:
         finally:
             self._give_way_to_side_exit()
             try:
-                self._conclude(error)
+                self.conclude(error)
             finally:
                 notice, self.error = process.context.hurry.notice.value, None
                 close_job(process, self)
@@ -209,7 +169,7 @@ class Job:
         if discarded := discarded or (world.discarded if world else ""):
             raise DiscardedWorkError(f"{discarded}, so the job has not succeeded")
         # With "report", nothing ends the ranks that are blocked, except the launcher after this.
-        reports = self.options.on_peer_failure == "report"
+        reports = self.chosen.on_peer_failure == "report"
         if world is not None and reports and (summary := world.left_peers_blocked()):
             raise TeardownError(summary)
 
@@ -232,7 +192,7 @@ class Job:
 
     def _tear_down(self, error: BaseException | None, *, is_provisional: bool = False) -> str:
         """Returns what work was lost, if any was."""
-        options = self.options
+        options = self.chosen
         request = Request.checked(
             self.process.torch,
             None,

@@ -8,6 +8,7 @@ import dataclasses
 import socket
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from .._base import launchers
@@ -29,19 +30,24 @@ from .signals import Signals
 from .watchdog import Watchdog
 
 
-class OpenJob(Protocol):
-    """What the rest of the layer needs from a guard's or the runner's job."""
+class Recording(Protocol):
+    """What any thread may tell a report."""
 
-    options: Options
-    owns_process: bool
-    is_ending: bool
     file: Any  # Its ReportFile, if it has one.
-    error: BaseException | None  # The one with which it is ending.
 
     def note_world(self, world: World) -> None: ...
     def note_evidence(self) -> None: ...
     def note_results(self, results: list[Result]) -> None: ...
     def conclude_from_side(self, error: BaseException) -> None: ...
+
+
+class OpenJob(Recording, Protocol):
+    """What any thread may see of a Job."""
+
+    options: Options
+    owns_process: bool
+    is_ending: bool
+    error: BaseException | None  # The one that it is ending with.
 
 
 class Process:
@@ -59,6 +65,16 @@ class Process:
         self.lock, self.patches = threading.RLock(), PatchSets()
         self.installed: Options | None = None
         self.jobs: tuple[OpenJob, ...] = ()  # Outermost first: the runner's, and a guard's in it.
+        self.choices: Options | None = None  # An integration's, which may open no job of its own.
+        # With NCCL_TEARDOWN=observe there are these and no `options`, so that nothing acts.
+        self.observed: Options | None = None
+        self.would_have: dict[str, None] = {}
+        self.recorder: Recording | None = None  # For a process that has a file, and no job.
+        self.has_seen_init = Latch[None]()
+        # Steps of the exit that come after every atexit handler: before ours, and after them.
+        self.job_end: Callable[[], None] | None = None
+        self.record_end: Callable[[], None] | None = None
+        self.hung_seconds = 0.0
         self.supervisors: dict[None, object] = {}  # It has an entry while that thread runs.
         # While a thread has a list here, the patched destroy adds subgroups to it and frees none.
         self.collected_groups = contextvars.ContextVar[list[Any] | None]("groups", default=None)
@@ -92,7 +108,17 @@ class Process:
     @property
     def options(self) -> Options | None:
         """None while nothing is guarded or installed, and then the patches do nothing."""
-        return self.installed if (job := self.job) is None else job.options
+        own = self.installed if (job := self.job) is None else job.options
+        return None if own is None else self.options_over(own)
+
+    def options_over(self, own: Options) -> Options:
+        """`own`, with what any way in was given. The program's values beat the runner's flags."""
+        flags = [job.options for job in self.jobs if job.owns_process]
+        guards = [job.options for job in self.jobs if not job.owns_process]
+        return own.with_given(filter(None, [*flags, self.installed, self.choices, *guards]))
+
+    def recorders(self) -> list[Recording]:
+        return [*self.jobs, *filter(None, [self.recorder])]
 
     def may_be_rank(self) -> bool:
         """False for a child, such as a pool's or a loader's worker, until it has a world or a guard
@@ -101,6 +127,7 @@ class Process:
         return (
             not is_child
             or self.latest_world is not None
+            or self.has_seen_init.is_set
             or any(not j.owns_process for j in self.jobs)
         )
 
@@ -189,6 +216,12 @@ class Process:
     def fail(self, error: BaseException, cause: Cause | None = None) -> World | None:
         """Tells the peers and the launcher that the job has failed here, unless it had before.
         `cause` says why, if `error` does not."""
+        world = self.tell_peers(error, cause)
+        self.exit.note_error(self.cause_in(error))
+        return world
+
+    def tell_peers(self, error: BaseException, cause: Cause | None = None) -> World | None:
+        """That leads to a diagnosis. It ends only peers that are guarded."""
         world, error, notice = (
             self.last_world(),
             self.cause_in(error),
@@ -202,9 +235,8 @@ class Process:
                 cause = Cause(Reason.ERROR, f"it got {by_signal}", world.rank)
             world.fail(cause or cause_of(self.context, world.rank, error))
             self.exit.follow_failure(world, is_guarded=self.options is not None)
-        elif self.job is not None and self.job.owns_process:
+        elif any(recorder.file for recorder in self.recorders()):
             self._note_error_without_world(error, by_signal)
-        self.exit.note_error(error)
         return world
 
     def _note_error_without_world(self, error: BaseException, by_signal: str) -> None:

@@ -7,67 +7,50 @@ import multiprocessing.process
 import multiprocessing.spawn
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from .._base import arguments, interpreter, timing
+from .._base import arguments, interpreter
 from .._base.patching import Function, Patches
 from .._errors import PeerFailedError, exit_code
 from .._report import log
 from .attachment import torch_patches
 from .current import current
-from .job import DiscardedWorkError, Job, Show
+from .job import DiscardedWorkError, Job
+from .observer import is_switched_off
 from .options import Options
-from .reports import ReportFile
+from .reports import file_for
 from .shutdown import leave
 from .supervisor import log_traceback
 
 
-@dataclass(frozen=True)
-class Settings:
-    options: Options
-    exit_timeout: float = timing.EXIT_TIMEOUT
-    stuck_exit_code: int = 0
-    report_dir: Path | None = None
-
-
-def run(main: Callable[[], object], settings: Settings) -> None:
+def run(main: Callable[[], object], options: Options) -> None:
     """Runs `main` as the process's whole program. Raises what it raised, already printed."""
-    _prepare(settings)
-    current().exit.is_launched = True
-    job = _job(settings, _show, mark_start=True)
-    job.open()
-    lifetime = _lifetime(job, settings)
+    process, job, lifetime = current(), None, None
+    if not is_switched_off(process, options):
+        _prepare(options)
+        process.exit.is_launched = True
+        job = Job(process, options, owns_process=True, show=_show, file=file_for(process, options))
+        job.open()
+        lifetime = Lifetime(job)
     try:
         main()
     except BaseException as raised:
         error = raised
     else:
-        lifetime.main_ended(None, 0)
+        if lifetime is not None:
+            lifetime.main_ended(None, 0)
         return
     # Outside the `except`, as in the interpreter, where an excepthook sees no exception in hand.
-    if job.is_open and not isinstance(error, SystemExit):
+    if (job is None or job.is_open) and not isinstance(error, SystemExit):
         if (chosen := _show(None, error)) is not None:
             chosen.__context__, error = error, chosen
-        job.show = lambda rank, error: None
         sys.excepthook = lambda *_: None
-    lifetime.main_ended(error, exit_code(error))
+        if job is not None:
+            job.show = lambda rank, error: None
+    if lifetime is not None:
+        lifetime.main_ended(error, exit_code(error))
     raise error
-
-
-def _job(settings: Settings, show: Show, *, mark_start: bool) -> Job:
-    """A child of multiprocessing leaves its mark only once it has a world, since RANK is
-    inherited."""
-    file = ReportFile(settings.report_dir)
-    if mark_start:
-        file.mark_start()
-    return Job(current(), settings.options, owns_process=True, show=show, file=file)
-
-
-def _lifetime(job: Job, settings: Settings) -> Lifetime:
-    return Lifetime(job, exit_timeout=settings.exit_timeout, stuck_code=settings.stuck_exit_code)
 
 
 def _show(rank: int | None, error: BaseException) -> SystemExit | None:
@@ -101,23 +84,23 @@ def _is_ours(names: dict[str, Any]) -> bool:
 class _PrepareChild:
     """Travels first to a spawned child, so torch is patched before the script is imported there."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, options: Options) -> None:
+        self._options = options
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _prepare, (self._settings,)
+        return _prepare, (self._options,)
 
 
-def _prepare(settings: Settings) -> None:
+def _prepare(options: Options) -> None:
     """Harmless in the child of a fork server, which has inherited all this."""
 
     def preparation(original: Function, name: str) -> dict[str, Any]:
-        return {**original(name), "nccl_teardown": _PrepareChild(settings)}
+        return {**original(name), "nccl_teardown": _PrepareChild(options)}
 
     def bootstrap(original: Function, child: Any, *args: Any, **kwargs: Any) -> Any:
         if child.daemon:  # Data loaders, pools and checkpoint writers are no ranks.
             return original(child, *args, **kwargs)
-        return _run_child(lambda: original(child, *args, **kwargs), child, settings)
+        return _run_child(lambda: original(child, *args, **kwargs), child, options)
 
     def patch_multiprocessing(patches: Patches) -> None:
         patches.wrap(multiprocessing.spawn, "get_preparation_data", preparation)
@@ -131,18 +114,20 @@ def _prepare(settings: Settings) -> None:
     process.handover.enable(across_restarts=True)
 
 
-def _run_child(bootstrap: Callable[[], int], child: Any, settings: Settings) -> int:
+def _run_child(bootstrap: Callable[[], int], child: Any, options: Options) -> int:
     """Returns the exit code. multiprocessing prints the traceback, and SIGTERM is left alone until
     there is a world."""
     process, main, had_own = current(), child.run, "run" in vars(child)
-    job = _job(settings, lambda rank, error: None, mark_start=False)
+    job = Job(
+        process, options, owns_process=True, show=lambda *_: None, file=file_for(process, options)
+    )
     lifetimes = []
 
     def run() -> None:
         # The object is as it was while the child works, since that may pickle it.
         setattr(child, "run", main) if had_own else delattr(child, "run")
         job.open()
-        lifetimes.append(_lifetime(job, settings))
+        lifetimes.append(Lifetime(job))
         try:
             main()
         except BaseException as error:
@@ -166,13 +151,16 @@ class Lifetime:
     were registered after this have ended, because those may still use them. For the main thread.
     """
 
-    def __init__(
-        self, job: Job, *, exit_timeout: float = timing.EXIT_TIMEOUT, stuck_code: int = 0
-    ) -> None:
-        self._job, self._exit_timeout, self._stuck_code = job, exit_timeout, stuck_code
+    def __init__(self, job: Job, *, is_last: bool = False) -> None:
+        """With `is_last`, it also comes after the atexit handlers that there are already."""
+        self._job, self._exit_timeout = job, job.options.exit_timeout
+        self._stuck_code = job.options.stuck_exit_code
         self._process, self._exit = job.process, job.process.exit
         self._code: int | None = None
-        self._process.context.system.at_exit(self._at_exit, lambda: None)
+        if is_last:
+            self._process.job_end = self._at_exit
+        else:
+            self._process.context.system.at_exit(self._at_exit, lambda: None)
 
     def main_ended(self, error: BaseException | None, code: int | None) -> None:
         """Call when the program's main function has ended, with the error that it met.

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 def follow_signals(process: Process) -> None:
     """Chains the signals of whoever is in charge, or the usual ones for an unguarded save."""
-    in_charge = [job.options for job in process.jobs] or [process.options or Options()]
+    in_charge = [process.options or Options(), *(j.options for j in process.jobs if j.owns_process)]
     is_guarded = process.options is not None and process.may_be_rank()
     listed = in_charge if is_guarded or process.saves.blocks() else []
     wanted = {number for options in listed for number in options.preempt_signals}

@@ -20,12 +20,12 @@ def stop_process(process: Process, error: BaseException, cause: Cause | None = N
     its tensors, and the end of the process frees the communicators anyway."""
     try:
         world = process.fail(error, cause)
-        for job in process.jobs:
-            job.note_evidence()
+        for recorder in process.recorders():
+            recorder.note_evidence()
         process.run_saves(Standing.FAILED)
         process.saves.join_new_threads()
-        for job in process.jobs:
-            job.conclude_from_side(error)
+        for recorder in process.recorders():
+            recorder.conclude_from_side(error)
         process.exit.wait_for_saves(world, exiting=True)
         process.exit.wait_for_turn()
         process.run_saves(Standing.FAILED, in_flight_only=True)  # Any that has begun meanwhile.
@@ -73,12 +73,16 @@ def _fail_if_uncaught(process: Process) -> bool:
 def after_atexit(process: Process) -> None:
     """The timer starts only now, so that a slow upload in an atexit handler is not cut off."""
     context, clock, exit_ = process.context, process.clock, process.exit
+    if process.job_end is not None:
+        process.job_end()
     failed = _fail_if_uncaught(process)
     run_last_saves(process)
     process.saves.join_new_threads()
     world = process.latest_world
     if failed:
         exit_.wait_for_saves(world, exiting=True)
+    if process.record_end is not None:
+        process.record_end()
     if world is not None:
         world.teardowns.unregister_freed_groups()
         world.leave_to_torch(destroying=False)
@@ -96,7 +100,8 @@ def after_atexit(process: Process) -> None:
     is_stuck = context.leaks.any_stuck() or context.system.has_stuck_communicators()
     if is_stuck or process.saves.overran() or (world is not None and world.teardowns.running):
         exit_.bound(timing.FINALIZE_LIMIT)
-    if process.last_options and (limit := process.last_options.hang_timeout) and process.place:
+    limit = process.last_options and process.last_options.hang_timeout
+    if limit and process.place and process.observed is None:
         exit_.bound(max(limit, timing.FINALIZE_LIMIT))  # No Python runs beside the destructors.
 
 

@@ -29,6 +29,17 @@ from .process import Process
 from .shutdown import stop_process
 from .status_server import StatusServer
 
+# The steps that NCCL_TEARDOWN=observe only notes. A signal ends the process with or without us.
+_WOULD_HAVE = {
+    Step.LET_PEERS_GO: "let the finished ranks stop waiting for this one",
+    Step.ABORT_WORK: "aborted work that was proven stuck",
+    Step.EXIT_AFTER_PEER: "ended this rank after its saves, because a peer had failed",
+    Step.EXIT_AFTER_ERROR: "ended this rank after its saves, because of an NCCL error or a timeout",
+    Step.EXIT_WITHOUT_PEER: "ended this rank, which was waiting for one that had gone",
+    Step.EXIT_IN_CYCLE: "ended this rank, which was in a deadlock",
+    Step.EXIT_AFTER_HANG: "ended the job after its saves, at the hang_timeout",
+}
+
 
 def log_traceback(
     rank: int | None, error: BaseException, why: str = "the job failed", level: int = logging.ERROR
@@ -59,8 +70,10 @@ def _watched_options(process: Process) -> Options | None:
     """Those of whoever is in charge, or was last in a process that has yet to exit."""
     if process.is_finalizing or not (process.may_be_rank() or process.place):
         return None
-    return process.options or (
-        process.last_options if process.program_ended.is_set and process.place else None
+    return (
+        process.options
+        or process.observed
+        or (process.last_options if process.program_ended.is_set and process.place else None)
     )
 
 
@@ -188,12 +201,31 @@ class Supervisor:
             for block in blocks if world.stop.has_failed or breakage else ():
                 block.look(self._context, world.local.targets(), world.local.device())
             process.exit.follow_failure(world, is_guarded=process.options is not None)
+            if process.observed is not None and not world.stop.has_failed:
+                self._look_for_torchs_errors(world)
         self._report(world, [block.name for block in blocks if process.signals.waiting()])
+
+    def _look_for_torchs_errors(self, world: World) -> None:
+        """Its own watchdog is in charge, and leaves us some seconds for the evidence."""
+        process, blocks = self._process, self._context.blocks
+        probes = (process.torch.probe(g) for g in world.local.groups() if not blocks.cover(g))
+        # The program's own abort leaves any other error too.
+        if name := next((probe.name for probe in probes if probe.error() == "TIMEOUT"), None):
+            text = f"an operation on group {name!r} timed out"
+            world.evidence.gave_up = True
+            process.would_have[_WOULD_HAVE[Step.EXIT_AFTER_ERROR]] = None
+            world.fail(Cause(Reason.ERROR, text, world.rank, timed_out=True))
 
     def _report(self, world: World | None, holding: list[str]) -> None:
         """Writes what is new, for a rank that is killed later."""
         process, epoch = self._process, world and world.peers and world.peers.member.epoch
-        news = (world and world.inquiries.findings) or 0, holding, process.hang_warning, epoch
+        news: tuple[object, ...] = (
+            (world and world.inquiries.findings) or 0,
+            holding,
+            process.hang_warning,
+            epoch,
+        )
+        news += len(process.would_have), process.hung_seconds // timing.REMINDER
         if news == self._reported or not any(news):
             return
         self._reported = news
@@ -204,8 +236,8 @@ class Supervisor:
 
         def write() -> None:
             process.exit.note_diagnosis(None if world is None else world.inquiries.diagnosis())
-            for job in process.jobs:
-                job.note_evidence()
+            for recorder in process.recorders():
+                recorder.note_evidence()
 
         BackgroundCall(self._clock, "write-files", write)
 
@@ -232,12 +264,18 @@ class Supervisor:
 
     def _observe(self, world: World | None) -> Situation:
         process, state, handled = self._process, self._state(world), self._handled(world)
-        breakage, is_guarded = process.watchdog.breakage(), process.options is not None
+        breakage, is_guarded = (
+            process.watchdog.breakage(),
+            bool(process.options or process.observed),
+        )
         is_live = is_guarded and world is not None and not world.stop.has_failed
+        options = process.options or _watched_options(process) or Options()
+        if _WOULD_HAVE[Step.EXIT_AFTER_HANG] in process.would_have:  # The warnings go on.
+            options = dataclasses.replace(options, hang_timeout=None)
         now = Situation(
             state,
-            options=process.options or _watched_options(process) or Options(),
-            has_job=bool(process.jobs),
+            options=options,
+            has_job=bool(process.jobs or process.observed),
             has_fatal_signal=self._context.hurry.fatal_notice is not None,
             broken_for=None if breakage is None else self._clock.now() - breakage.at,
             timed_out=breakage is not None and breakage.cause.timed_out,
@@ -302,7 +340,12 @@ class Supervisor:
         )
 
     def _take(self, step: Step, world: World | None, now: Situation) -> None:
-        if step.name.startswith("EXIT"):
+        if self._process.observed is not None and step in _WOULD_HAVE:
+            self._process.would_have[_WOULD_HAVE[step]] = None
+            is_due = now.stalled_for >= now.next_question and now.peer_failed_for is None
+            if is_due and (taker := self._process.evidence_taker()):
+                self._hangs.ask(now, world, taker)
+        elif step.name.startswith("EXIT"):
             self._stop(step, world, now)
         elif step is Step.LOOK_FOR_HANG and (taker := self._process.evidence_taker()):
             self._hangs.ask(now, world, taker)

@@ -46,6 +46,28 @@ def watch_groups(patches: Patches, destroy: Function, world_changed: Callable[[]
     patches.when_imported(C10D, attach)
 
 
+def watch_world(patches: Patches, ending: Callable[[], None], changed: Callable[[], None]) -> None:
+    """Only tells, before a world ends and after one has begun or ended."""
+
+    def update(original: Function, group: Any) -> None:
+        with _kept_from_torch("follow the end of the default group"):
+            ending() if group is None else None
+        original(group)
+        with _kept_from_torch("follow a change of the default group"):
+            changed()
+
+    patches.when_imported(C10D, lambda c10d: patches.wrap(c10d, "_update_default_pg", update))
+
+
+def watch_init_call(patches: Patches, calling: Callable[[], None]) -> None:
+    def init(original: Function, *args: Any, **kwargs: Any) -> Any:
+        with _kept_from_torch("act on NCCL_TEARDOWN"):
+            calling()
+        return original(*args, **kwargs)
+
+    patches.when_imported(C10D, lambda c10d: patches.wrap(c10d, "init_process_group", init))
+
+
 def watch_new_groups(patches: Patches, around: Callable[[Callable[[], Any]], Any]) -> None:
     """Makes each function that builds a group's backends go through `around(make)`."""
 

@@ -108,6 +108,8 @@ class Torch:
     stock_peer_waits = staticmethod(stock_peers.waiting_in_destroy)
 
     watch_groups = staticmethod(attachment.watch_groups)
+    watch_world = staticmethod(attachment.watch_world)
+    watch_init_call = staticmethod(attachment.watch_init_call)
     watch_new_groups = staticmethod(attachment.watch_new_groups)
     watch_frees = staticmethod(attachment.watch_frees)
     watch_pools = staticmethod(attachment.watch_pools)

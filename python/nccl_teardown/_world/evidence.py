@@ -207,7 +207,8 @@ class EvidenceTaker:
         evidence = Evidence(local.rank, local.size, **(found | known))
         if local.has_world and not brief:
             # Only a rank that has failed, or is freeing its groups, can have no capture to spoil.
-            may_ask = not is_stall and (self._stop.has_failed or bool(local.teardowns.running))
+            has_failed = self._stop.has_failed and not self._context.only_observes
+            may_ask = not is_stall and (has_failed or bool(local.teardowns.running))
             evidence = self._with_groups(evidence, deadline, gloo_before, may_ask_device=may_ask)
         if not is_stall:
             self.latest = evidence

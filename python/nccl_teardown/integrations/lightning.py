@@ -12,11 +12,13 @@ from .._base import arguments, interpreter
 from .._base.arguments import Seconds, Signals
 from .._base.patching import Function
 from .._errors import describe
-from .._job.attachment import add_integration, take_over_watchdog
+from .._job.attachment import add_choices, add_integration, take_over_watchdog
 from .._job.current import current
 from .._job.job import Job
-from .._job.options import Options
+from .._job.observer import is_switched_off
+from .._job.options import DEFAULT, Options, mode
 from .._job.process import Process
+from .._job.reports import file_for
 from .._job.runner import Lifetime
 from .._job.supervisor import log_traceback
 from .._report import log
@@ -46,14 +48,16 @@ class TeardownCallback(*_BASES):  # type: ignore[misc]
     def __init__(
         self,
         *,
-        teardown_timeout: Seconds = 30,
-        peer_timeout: Seconds = 600,
-        on_peer_failure: Literal["report", "exit"] = "exit",
-        preempt_timeout: Seconds = 25,
-        wake_proxies: bool = False,
-        keep_watchdog: bool = False,
-        preempt_signals: Signals = ("SIGTERM", "SIGHUP"),
-        termination_log: str | os.PathLike[str] | None = None,
+        teardown_timeout: Seconds = DEFAULT.teardown_timeout,
+        peer_timeout: Seconds = DEFAULT.peer_timeout,
+        on_peer_failure: Literal["report", "exit"] = DEFAULT.exit,
+        preempt_timeout: Seconds = DEFAULT.preempt_timeout,
+        wake_proxies: bool = DEFAULT.off,
+        keep_watchdog: bool = DEFAULT.off,
+        preempt_signals: Signals = DEFAULT.preempt_signals,
+        termination_log: str | os.PathLike[str] | None = DEFAULT.none,
+        hang_warning: Seconds | None = DEFAULT.hang_warning,
+        hang_timeout: Seconds | None = DEFAULT.none,
     ) -> None:
         self._options = Options.checked(
             teardown_timeout=teardown_timeout,
@@ -64,6 +68,8 @@ class TeardownCallback(*_BASES):  # type: ignore[misc]
             keep_watchdog=keep_watchdog,
             preempt_signals=preempt_signals,
             termination_log=termination_log,
+            hang_warning=hang_warning,
+            hang_timeout=hang_timeout,
         )
         self._take_over_watchdog()
 
@@ -76,6 +82,9 @@ class TeardownCallback(*_BASES):  # type: ignore[misc]
     def _take_over_watchdog(self) -> None:
         """Lightning makes the world before it calls any callback."""
         process, options = current(), self._options
+        if is_switched_off(process, options):
+            return
+        add_choices(process, options)
         add_integration(
             process, f"{__name__} watchdog", lambda p: take_over_watchdog(process, p, options)
         )
@@ -83,7 +92,7 @@ class TeardownCallback(*_BASES):  # type: ignore[misc]
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         process = current()
         world = process.world()
-        if world is not None and world.size > 1:
+        if world is not None and world.size > 1 and mode().acts:
             if interpreter.is_multiprocessing_child():
                 add_integration(
                     process,
@@ -110,7 +119,8 @@ class _TrainerJob(Job):
     last run leaves the outcome in doubt."""
 
     def __init__(self, process: Process, options: Options) -> None:
-        super().__init__(process, options, until_exit=True, show=lambda rank, error: None)
+        file = file_for(process, options)
+        super().__init__(process, options, until_exit=True, show=lambda *_: None, file=file)
         self._last_error: BaseException | None = None
 
     def note_run(self, error: BaseException | None) -> None:

@@ -18,7 +18,7 @@ from .._errors import TeardownError
 from .._job import patched_destroy
 from .._job.attachment import install_with, uninstall
 from .._job.current import current
-from .._job.options import Options
+from .._job.options import DEFAULT, Options
 from .._job.save import Hook, Save
 from .._job.saving import add_save
 from .._report import Reason
@@ -37,10 +37,10 @@ _SAVE_QUEUES = (
 
 def install(
     *,
-    teardown_timeout: Seconds = 30,
-    peer_timeout: Seconds = 600,
-    wake_proxies: bool = False,
-    keep_watchdog: bool = False,
+    teardown_timeout: Seconds = DEFAULT.teardown_timeout,
+    peer_timeout: Seconds = DEFAULT.peer_timeout,
+    wake_proxies: bool = DEFAULT.off,
+    keep_watchdog: bool = DEFAULT.off,
 ) -> None:
     """`nccl_teardown.install`, plus Megatron's own ends. A second call only changes the options."""
     options = Options.checked(

@@ -10,7 +10,7 @@ from .._base.patching import Function, Patches
 from .._job import patched_destroy
 from .._job.attachment import install_with, uninstall
 from .._job.current import current
-from .._job.options import Options
+from .._job.options import DEFAULT, Options
 from . import _install, megatron
 
 __all__ = ["install", "uninstall"]
@@ -18,10 +18,10 @@ __all__ = ["install", "uninstall"]
 
 def install(
     *,
-    teardown_timeout: Seconds = 30,
-    peer_timeout: Seconds = 600,
-    wake_proxies: bool = False,
-    keep_watchdog: bool = False,
+    teardown_timeout: Seconds = DEFAULT.teardown_timeout,
+    peer_timeout: Seconds = DEFAULT.peer_timeout,
+    wake_proxies: bool = DEFAULT.off,
+    keep_watchdog: bool = DEFAULT.off,
 ) -> None:
     """The megatron integration, plus Bridge's own ends. A second call only changes the options."""
     options = Options.checked(
