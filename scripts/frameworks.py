@@ -1,7 +1,8 @@
 """Tests against the packages that are too heavy for CI, each in an environment of its own.
 
-deepspeed, switched-on, mpirun, slurm and ray need root and iproute2, for a network namespace. mpirun also needs
-Debian's openmpi-bin, and slurm its slurmctld, slurmd, slurm-client and munge.
+deepspeed, switched-on, mpirun, slurm and ray need root and iproute2, for a network namespace.
+mpirun also needs Debian's openmpi-bin, and slurm its slurmctld, slurmd, slurm-client
+and munge.
 """
 
 from __future__ import annotations

@@ -225,9 +225,11 @@ os.fork(), os.fork()
 for number in range(12):
     size, files = 1 + (os.getpid() + number) % 4, []
     for rank in range(size):
-        os.environ.update(SLURM_JOB_ID=f"{os.getpid()}/{number}", RANK=str(rank), WORLD_SIZE=str(size))
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
+        os.environ.update(SLURM_JOB_ID=f"{os.getpid()}/{number}")
         files.append(ReportFile(Path(sys.argv[1])))
         files[-1].mark_start()
+    time.sleep(0.1)
     for rank, file in enumerate(files):
         file.finish(Report(rank=rank), ValueError("bad") if (number % 3, rank) == (0, 0) else None)
         file.note_exit_code(0)

@@ -165,7 +165,7 @@ def _is_of_run(one: Stored, newest: Stored) -> bool:
 
 def keep_latest_run(found: Folder) -> list[Stored]:
     """Returns the other runs' reports. Of two files of one process, the later counts."""
-    by_time = sorted(found.reports, key=lambda one: one.text("time"))
+    by_time = sorted(found.reports, key=lambda one: (one.has_ended, one.text("time")))
     unique = {(one.rank, one.origin, one.text("started")): one for one in by_time}
     in_order = sorted(unique.values(), key=lambda one: (one.moment("started"), one.rank))
     candidates = [one for one in in_order if _is_of_run(one, in_order[-1])]

@@ -21,7 +21,7 @@ from .._report import DiagnosisKind as Kind
 FIRST_VERSION = 22807  # The first that answers in JSON.
 _DEFAULT_ADDRESS = "localhost:28028"
 _LARGEST_ANSWER = 64 << 20
-_LARGEST_COMMUNICATOR = 8 << 20
+_LARGEST_COMMUNICATOR, _PIECE = 8 << 20, 64 << 10
 _TRIES = 4
 
 
@@ -49,6 +49,16 @@ def known(comm: Any) -> Known:
         return Known(comm.name, 0)
 
 
+def _first_found(memory: int, start: int, hashes: list[bytes]) -> int | None:
+    """In small pieces, which the allocator does not keep."""
+    with contextlib.suppress(OSError):  # The end of what is mapped.
+        for address in range(start, start + _LARGEST_COMMUNICATOR, _PIECE):
+            data = os.pread(memory, _PIECE, address)
+            if found := [(data.find(hash_), n) for n, hash_ in enumerate(hashes) if hash_ in data]:
+                return min(found)[1]
+    return None
+
+
 def _name(listed: list[dict[str, Any]], own: Sequence[Known]) -> None:
     """RAS gives only a hash, and NCCL has no call for that. So we look for it behind each handle,
     through the kernel, which makes the read harmless even if the communicator has been freed."""
@@ -58,11 +68,8 @@ def _name(listed: list[dict[str, Any]], own: Sequence[Known]) -> None:
     ):
         hashes = [int(comm["hash"], 16).to_bytes(8, sys.byteorder) for comm in listed]
         for one in (one for one in own if one.handle):
-            data = os.pread(memory.fileno(), _LARGEST_COMMUNICATOR, one.handle)
-            if found := [
-                (at, n) for n, hash_ in enumerate(hashes) if (at := data.find(hash_)) >= 0
-            ]:
-                (comm := listed[min(found)[1]])["name"] = one.name
+            if (index := _first_found(memory.fileno(), one.handle, hashes)) is not None:
+                (comm := listed[index])["name"] = one.name
                 for rank in (*comm["ranks"], *comm.get("missing_ranks", ())) if one.ranks else ():
                     rank["rank"] = one.ranks[rank["rank"]]
 

@@ -1,8 +1,8 @@
 """A rank's report file, and its place in a folder that other jobs may share.
 
-`rank-N.json` is the latest process's to take that rank. The file that it finds there goes to
-`attempts/K` if that is an earlier run of the only job, and otherwise to `jobs/NAME`, where its
-owner goes on writing. A place is taken by creating a file that must not exist, so none is lost.
+A rank takes `rank-N.json`, unless a process that may be running has it. A file that it finds there
+goes to `attempts/K` if that is an earlier run of the only job. Every other file goes to
+`jobs/NAME`. A place is taken by creating a file that must not exist, so none is lost.
 """
 
 from __future__ import annotations
@@ -135,12 +135,16 @@ class ReportFile:
         homes = itertools.takewhile(Path.exists, self._homes(self._about, self._rank))
         return next((path for path in homes if _is_same_process(_read(path), self._about)), None)
 
-    def _is_earlier_attempt(self, old: Mapping[str, Any]) -> bool:
-        is_over = old.get("ended") is not False or old.get("attempt") != self._about["attempt"]
-        process = str(old.get("process")).encode(errors="replace")
-        is_over = is_over or identity.is_running(process) is False
-        is_only_job = not (self._folder / JOBS).exists()
-        return is_over and is_only_job and old.get("job") in (None, self._about["job"])
+    def _is_over(self, old: Mapping[str, Any]) -> bool:
+        """Whether its process has written its last. A launcher's script has RANK too."""
+        about, process = self._about, str(old.get("process")).encode(errors="replace")
+        is_earlier = old.get("job") == about["job"] and old.get("attempt") != about["attempt"]
+        is_gone = identity.is_running(process) is False or self._is_parents_mark(old)
+        return old.get("ended") is not False or is_earlier or is_gone
+
+    def _is_parents_mark(self, old: Mapping[str, Any]) -> bool:
+        is_parents = (old.get("host"), old.get("pid")) == (self._about["host"], os.getppid())
+        return is_parents and old.get("ended") is False and not old.get("worlds")
 
     def _move_away(self, rank: int) -> None:
         """It is renamed before it is read, since another job may be doing the same."""
@@ -151,23 +155,29 @@ class ReportFile:
             return
         old, content = _read(taken), taken.read_bytes()
         places = self._homes(old, rank)
-        if self._is_earlier_attempt(old):
+        is_only_job = old.get("job") in (None, self._about["job"])
+        if is_only_job and self._is_over(old) and not (self._folder / JOBS).exists():
             places = (self._folder / ATTEMPTS / str(n) / _name(rank) for n in itertools.count(1))
-        # A launcher's script has RANK too, and its mark is no report.
-        is_parents = (old.get("host"), old.get("pid")) == (self._about["host"], os.getppid())
-        if content and not (is_parents and old.get("ended") is False and not old.get("worlds")):
+        if content and not self._is_parents_mark(old):
             next(p for p in places if _create(p, content) or _is_same_process(_read(p), old))
         taken.unlink()
 
-    def _claim(self, rank: int, content: bytes) -> None:
-        while not _create(self._folder / _name(rank), content):
-            self._move_away(rank)
-        # The ranks of a larger job that this one does not have.
+    def _make_room(self, rank: int) -> None:
+        """Also moves the ranks that only a larger job had."""
         size, job = self._about["world_size"], self._about["job"]
-        for beyond in itertools.count(rank + size, size) if size else ():
-            if _read(self._folder / _name(beyond)).get("job") in (None, job):
-                break
-            self._move_away(beyond)
+        for other in itertools.count(rank, size) if size else [rank]:
+            if not (path := self._folder / _name(other)).is_file():
+                return
+            # An empty one is being written.
+            if not (path.stat().st_size and self._is_over(old := _read(path))):
+                return
+            if other == rank or old.get("job") not in (None, job):
+                self._move_away(other)
+
+    def _take_place(self) -> None:
+        content, top = self._content(), self._folder / _name(self._rank)
+        places = itertools.chain([top], self._homes(self._about, self._rank))
+        next(place for place in places if _create(place, content))
 
     def _write(self, rank: int | None) -> None:
         """One at a time, or an earlier state could replace the last. With no rank, only a file that
@@ -180,17 +190,15 @@ class ReportFile:
                 if path is not None:  # RANK was not this process's rank.
                     path.unlink()
                 self._rank = rank
-                self._claim(rank, self._content())
+                with contextlib.suppress(FileNotFoundError):  # Another job has moved it.
+                    self._make_room(rank)
+                self._take_place()
             elif path is not None:
                 partial = path.with_suffix(f".{os.urandom(8).hex()}.part")
                 partial.write_bytes(self._content())
                 partial.replace(path)
             elif rank is not None:
-                content = self._content()
-                places = itertools.chain(
-                    [self._folder / _name(rank)], self._homes(self._about, rank)
-                )
-                next(place for place in places if _create(place, content))
+                self._take_place()
         except OSError as problem:
             if not self._has_warned:
                 log(logging.ERROR, rank, f"cannot write the report: {problem}")

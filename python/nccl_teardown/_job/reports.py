@@ -124,7 +124,7 @@ class Recorder:
             more["hung_seconds"] = seconds
         if process.observed is not None:
             more["would_have"] = list(process.would_have)
-        taker = process.evidence_taker() if self._record.world is None else None
+        taker = process.evidence_taker() if process.latest_world is None else None
         if taker is not None and taker.latest is not None:
             more["evidence"] = json.loads(taker.latest.encode())
         return more

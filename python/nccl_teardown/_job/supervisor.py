@@ -388,7 +388,8 @@ class Supervisor:
             exit_.note(program=exit_code(error := handled))
         else:
             cause = self._cause(step, world, now)
-            error = as_error(cause, _rank_of(world)) if error is None and cause else error
+            own = process.place[0] if world is None and process.place else _rank_of(world)
+            error = as_error(cause, own) if error is None and cause else error
             exit_.note(ending=1)
         if exit_.has_begun.set(None):
             stop = functools.partial(
