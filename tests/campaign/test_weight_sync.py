@@ -45,7 +45,8 @@ if __name__ == "__main__":
 def test_links_come_and_go_and_nothing_grows(hosts, tmp_path, request):
     seed, cycles = map(request.config.getoption, ("first_seed", "cycles"))
     (tmp_path / "driver.py").write_text(DRIVER)
-    env = hosts | {"PYTHONPATH": str(ROOT / "examples")}
+    # With a threshold that moves, glibc keeps NCCL's freed buffers in each thread's arena.
+    env = hosts | {"PYTHONPATH": str(ROOT / "examples"), "MALLOC_MMAP_THRESHOLD_": str(1 << 20)}
     command = (sys.executable, tmp_path / "driver.py", seed, cycles)
     result = run(*command, simulated=True, env=env, limit=200 + 3 * cycles, cwd=tmp_path)
     assert result.returncode == 0, result.stderr[-5000:]  # The engine checks what it receives.
