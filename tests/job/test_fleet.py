@@ -138,11 +138,12 @@ def test_observe_names_the_culprit_and_ends_nothing(ranks, runner, explain):
 
 def test_off_leaves_only_what_the_program_asks_for(ranks):
     def main():
-        stock = dist.destroy_process_group
+        stock, place = dist.destroy_process_group, {"rank": rank.index, "world_size": 2}
         nt.install()
         with nt.guard():
             rank.init("gloo")
             assert dist.destroy_process_group is stock and "nt-monitor" not in rank.thread_names()
+        dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/store", **place)
         nt.before_teardown(lambda: rank.note(hook=True))
         assert nt.destroy_process_group().clean
 
@@ -185,13 +186,14 @@ def test_the_program_beats_a_flag_which_beats_the_environment(ranks, way):
             rank.init("gloo")
             rank.note(inside=values())
         rank.note(outside=values())
+        sys.exit(3)
 
     env = {f"NCCL_TEARDOWN_{name}_TIMEOUT": "11" for name in ("TEARDOWN", "PEER", "PREEMPT")}
     flags = ["--teardown-timeout=12", "--peer-timeout=12", "--preempt-timeout=12"]
     entry = {"runner": {"runner": flags}, "on": ON, "neither": {}}[way]
-    job, other = ranks(main, env=env | FILES, **entry).succeed(), 12 if way == "runner" else 11
+    job, other = ranks(main, env=env | FILES, **entry).wait(), 12 if way == "runner" else 11
     assert job[0].notes == {"inside": [8, 600, other], "outside": [8, other, other]}
-    assert stored(job, 1)["clean"] and not (job.folder / "reports/attempts").exists()
+    assert stored(job, 1)["exit_code"] == 3 and not (job.folder / "reports/attempts").exists()
 
 
 @pytest.mark.parametrize("around", ["with nt.guard():\n    {}", "nt.install()\n{}"])
@@ -260,6 +262,36 @@ def test_the_summary_has_the_gpu_time_in_hangs_and_skips_a_damaged_file(
     out, err = capsys.readouterr()
     assert "3 runs" in out and "GPU time in hangs: 3.0 hours" in out and "\x1b" not in out
     assert "jobs/b.1/rank-0.json is damaged" in err
+
+
+def test_runs_of_one_name_are_told_apart_however_their_files_lie(tmp_path, explain):
+    places = {"a": (".", "jobs/7.1"), "b": ("jobs/7.1", "."), "": ("attempts/1", "attempts/1")}
+    for world, folders in places.items():
+        for index, folder in enumerate(folders):
+            about = {"job": "7", "world_size": 2, "worlds": [world] * bool(world), "host": "h"}
+            about |= {"attempt": 2 if world else index, "started": world, "pid": 1}
+            about["error"] = "ValueError: bad" if (world, index) == ("a", 0) else None
+            (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+            text = json.dumps(nt.Report(rank=index).to_dict() | about)
+            (tmp_path / folder / f"rank-{index}.json").write_text(text)
+    kinds = explain(tmp_path)["totals"]["kinds"]
+    assert kinds == {"healthy": 1, "exception": 1, "unknown": 2}
+
+
+def test_a_report_that_cannot_be_moved_stays_and_subfolders_are_shared(tmp_path, monkeypatch):
+    def job(name):
+        for variable, value in {"SLURM_JOB_ID": name, "RANK": "0", "WORLD_SIZE": "1"}.items():
+            monkeypatch.setenv(variable, value)
+        (file := ReportFile(tmp_path)).mark_start()
+        file.finish(nt.Report(rank=0), None)
+
+    tmp_path.chmod(0o1777)
+    job("a"), job("b")
+    assert (tmp_path / "jobs/a.1").stat().st_mode & 0o7777 == 0o1777
+    (tmp_path / "jobs/b.1").touch()  # No folder can be made there.
+    job("c")
+    found = sorted(json.loads(file.read_text())["job"] for file in tmp_path.rglob("rank-0.json"))
+    assert found == ["a", "b", "c"]
 
 
 @pytest.mark.slow

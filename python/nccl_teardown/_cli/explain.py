@@ -4,7 +4,6 @@ jobs that share one."""
 from __future__ import annotations
 
 import argparse
-import collections
 import contextlib
 import signal
 import sys
@@ -39,10 +38,13 @@ def _explain(parser: argparse.ArgumentParser, options: argparse.Namespace) -> No
     try:
         runs = Runs(folder, problem)
         if options.job is not None:
-            latest = collections.deque(runs.read(options.job.strip()), maxlen=1)
-            if not latest:
+            own = (
+                run for _, run in runs.read() if run.reports[0].text("job") == options.job.strip()
+            )
+            latest = max(own, key=lambda run: run.reports[0].moment("started"), default=None)
+            if latest is None:
                 parser.error(f"{str(folder)!r} has no job called {one_line(options.job)!r}")
-            found = latest[0][1]
+            found = latest
         elif options.all or not runs.are_of_one_job:
             return fleet.show(runs.read(), problems, as_json=options.json)
         else:

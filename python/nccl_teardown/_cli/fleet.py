@@ -59,6 +59,10 @@ def row_of(folder: str, run: Folder) -> dict[str, Any]:
     }
 
 
+def _count(number: int, what: str) -> str:
+    return f"{number} {what}" + "s" * (number != 1)
+
+
 class _Totals:
     def __init__(self) -> None:
         self.outcomes, self.kinds, self.hosts = Counter[str](), Counter[str](), Counter[str]()
@@ -86,7 +90,7 @@ class _Totals:
         seconds = self.gpu_seconds
         time = f"{seconds:.0f} s" if seconds < 3600 else f"{seconds / 3600:,.1f} hours"
         return (
-            f"{self.outcomes.total()} runs: {counted(self.outcomes)}\n"
+            f"{_count(self.outcomes.total(), 'run')}: {counted(self.outcomes)}\n"
             f"kinds: {counted(self.kinds)}\n"
             f"hosts that were culprits most often: {counted(self.hosts, _MOST_HOSTS)}\n"
             f"GPU time in hangs: {time}"
@@ -99,18 +103,19 @@ def _line(row: dict[str, Any]) -> str:
         one_line(row["job"] or row["folder"], 60),
     )
     attempt = f" (attempt {row['attempt']})" if row["attempt"] else ""
-    head = f"{started}  {name}{attempt}  {row['world_size']} ranks  {row['outcome']}"
+    head = f"{started}  {name}{attempt}  {_count(row['world_size'], 'rank')}  {row['outcome']}"
     return head if row["kind"] == Kind.HEALTHY else f"{head}, {row['kind']}: {row['summary']}"
 
 
 def show(runs: Iterable[tuple[str, Folder]], problems: list[str], *, as_json: bool) -> None:
     """`problems` is complete once the runs have been read."""
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    totals, row = _Totals(), dict[str, Any]()
+    totals, last = _Totals(), dict[str, Any]()
     print('{"jobs": [' * as_json, end="")
     for number, run in enumerate(runs):
         totals.add(row := row_of(*run))
+        last = row if (row["started"] or "") >= (last.get("started") or "") else last
         print("," * bool(number) + json.dumps(row) if as_json else _line(row))
-    latest = {key: row[key] for key in ("kind", "culprits", "summary", "hosts") if row}
+    latest = {key: last[key] for key in ("kind", "culprits", "summary", "hosts") if last}
     rest = json.dumps({"totals": totals.to_dict(), "problems": problems} | latest)
     print(f"], {rest[1:]}" if as_json else f"\n{totals}\n\n--job NAME explains one job.")

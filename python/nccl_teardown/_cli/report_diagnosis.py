@@ -93,7 +93,7 @@ def _without_an_end(found: Folder) -> Diagnosis:
         command = f"`nccl-teardown status` on {one_line(alive[0].text('host')[:100])}"
         state = f"no rank has reported its end. If the job is running, ask it with {command}."
     else:
-        state = f"{named(one.rank for one in found.reports)} ended with no word, as after SIGKILL."
+        state = f"{named(one.rank for one in found.reports)} ended with no word, as after a signal."
     warned = [one for one in found.reports if one.warning is not None]
     if warned and (last := max(warned, key=lambda one: one.moment("time")).warning):
         return dataclasses.replace(last, summary=f"{state} Its last warning was: {last.summary}")

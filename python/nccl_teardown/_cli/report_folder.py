@@ -158,6 +158,10 @@ def _is_of_run(one: Stored, newest: Stored) -> bool:
         return False
     if one.worlds and newest.worlds:
         return not one.worlds.isdisjoint(newest.worlds)
+    if one.text("host") == newest.text("host") and one.number("attempt") != newest.number(
+        "attempt"
+    ):
+        return False  # Each node's launcher keeps a count of its own.
     # A rank that tore a world down before another had started was never in a world with it.
     is_exact = one.has_ended and one.has_torn_down and one.text("host") == newest.text("host")
     return one.moment("time") + (0 if is_exact else timing.CLOCK_SKEW) >= newest.moment("started")

@@ -1,29 +1,26 @@
-"""Finds the runs in a folder that several jobs share. Only one run's reports are held at a time."""
+"""Finds the runs in a folder that several jobs share. A whole run's reports are not kept."""
 
 from __future__ import annotations
 
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from .._errors import one_line
 from .._job.report_file import ATTEMPTS
 from . import report_folder
-from .report_folder import NAME, Folder, Stored
+from .report_folder import Folder, Stored
 
 _DEEPEST = 4
 
 
-@dataclass(slots=True)
-class _Group:
-    """The folders, and the files of the top one, that may hold parts of one run."""
+class _Place(NamedTuple):
+    """A folder with reports, by one of them."""
 
-    started: float = 0.0
-    job: str = ""
-    places: list[str] = field(default_factory=list)
-    is_attempt: bool = True
+    started: float
+    path: str
 
 
 def _folders(
@@ -50,64 +47,53 @@ class Runs:
 
     def __init__(self, folder: Path, problem: Callable[[str], None]) -> None:
         self._folder, self._problem, self._unlisted = folder, problem, list[str]()
-        self._groups: dict[object, _Group] = defaultdict(_Group)
+        self._places: list[_Place] = []
+        jobs = set[object]()
         for place, names in _folders(folder, self._unlisted.append):
-            if place != folder:
-                self._add(place, [place / name for name in names])
-        # Files in the top folder can be of any job. One job's need not be read twice.
-        self._top = [path for path in folder.iterdir() if path.suffix == ".json"]
-        self._has_top = any(NAME.fullmatch(path.name) for path in self._top)
+            reads = (report_folder.read_files(folder, [place / name]).reports for name in names)
+            one, path = (
+                next((found[0] for found in reads if found), None),
+                place.relative_to(folder),
+            )
+            if names:
+                self._places.append(_Place(one.moment("started") if one else 0, str(path)))
+            if one is not None and ATTEMPTS not in path.parts and len(jobs) < 2:
+                is_part = place != folder and len(names) < (one.number("world_size") or 0)
+                jobs.add((one.text("job"), one.number("world_size")) if is_part else place)
+        # Its earlier attempts, and a folder for each of its nodes, do not count as others.
+        self.are_of_one_job = len(jobs) < 2
 
-    def _add(self, place: Path, files: list[Path]) -> None:
-        firsts = (report_folder.read_files(self._folder, [path]).reports for path in files)
-        if not files:
-            return
-        one, relative = (
-            next((found[0] for found in firsts if found), None),
-            place.relative_to(self._folder),
-        )
-        group = self._groups[place if one is None else _key(one, relative, len(files))]
-        group.places.append(str(relative))
-        if one is not None:
-            group.started, group.job = max(group.started, one.moment("started")), one.text("job")
-            group.is_attempt &= ATTEMPTS in relative.parts
-
-    @property
-    def are_of_one_job(self) -> bool:
-        """Its earlier attempts, and a folder for each of its nodes, do not count as others."""
-        return self._has_top + sum(not group.is_attempt for group in self._groups.values()) <= 1
-
-    def read(self, job: str | None = None) -> Iterator[tuple[str, Folder]]:
-        """Oldest first, each with the first of its folders."""
-        for path in self._top:
-            self._add(path, [path])
+    def read(self) -> Iterator[tuple[str, Folder]]:
+        """Each with the folder of its last part. A run is given as soon as it has all its ranks, so
+        the whole ones come oldest first, and the others last."""
         for text in self._unlisted:
             self._problem(text)
-        for group in sorted(self._groups.values(), key=lambda group: group.started):
-            if job is None or group.job == job:
-                yield from self._runs_in(group)
+        parts: dict[str, tuple[str, list[Stored]]] = {}  # By job.
+        for _, place in sorted(self._places):
+            by_job: dict[str, list[Stored]] = defaultdict(list)
+            for one in self._reports_in(self._folder / place):
+                by_job[one.text("job")].append(one)
+            for job, reports in by_job.items():
+                runs = _split(parts.pop(job, ("", []))[1] + reports)
+                yield from ((place, run) for run in runs if not run.missing)
+                if left := [one for run in runs if run.missing for one in run.reports]:
+                    parts[job] = place, left
+        for place, reports in parts.values():
+            yield from ((place, run) for run in _split(reports))
 
-    def _runs_in(self, group: _Group) -> Iterator[tuple[str, Folder]]:
-        places = [self._folder / place for place in group.places]
-        files = (
-            f for place in places for f in (sorted(place.iterdir()) if place.is_dir() else [place])
-        )
-        found, runs = report_folder.read_files(self._folder, files), []
+    def _reports_in(self, place: Path) -> list[Stored]:
+        try:
+            found = report_folder.read_files(self._folder, sorted(place.iterdir()))
+        except OSError as error:  # It has been removed meanwhile.
+            found = Folder(problems=[f"cannot read {one_line(str(place))}: {error.strerror}"])
         for text in found.problems:
             self._problem(text)
-        reports = found.reports
-        while reports:
-            runs.append(run := Folder(reports))
-            reports = report_folder.keep_latest_run(run)
-        where = group.places[0] if places[0].is_dir() else "."
-        yield from ((where, run) for run in reversed(runs))
+        return found.reports
 
 
-def _key(one: Stored, place: Path, files: int) -> object:
-    """The same for all parts of a run. A folder that has all its ranks needs no other."""
-    size = one.number("world_size")
-    if size is not None and files >= size:
-        return place
-    is_attempt = ATTEMPTS in place.parts and place.name
-    world = "" if one.text("job") else min(one.worlds, default="")
-    return one.text("job"), one.number("attempt"), size, world, is_attempt
+def _split(reports: list[Stored]) -> list[Folder]:
+    runs = []
+    while reports:
+        runs.append(run := Folder(reports))
+        reports = report_folder.keep_latest_run(run)
+    return runs[::-1]

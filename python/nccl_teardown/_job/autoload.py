@@ -41,7 +41,7 @@ def _begin() -> None:
         return
     options = Options.checked(on_peer_failure=DEFAULT.exit)
     if mode() is Mode.OBSERVE:
-        observer.observe(process, options)
+        observer.observe(process, process.options_over(options))
     elif mode() is Mode.ON:
         _guard(process, options)
 
@@ -50,6 +50,8 @@ def _guard(process: Process, options: Options) -> None:
     """Python has shown the program's error by the time that the job hears of it."""
     process.torch.check_support()
     file = file_for(process, options)
+    for earlier in (one for one in process.recorders() if one.file):  # This job outlasts a guard's.
+        file, earlier.file = earlier.file, None
     job = Job(process, options, owns_process=True, show=lambda *_: None, file=file)
     job.open()
     try:

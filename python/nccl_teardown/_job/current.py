@@ -36,6 +36,7 @@ def _after_fork() -> None:
     parent.exit.hide_signs()
     parent.close_status_socket()
     child.patches, child.installed = parent.patches, parent.installed
+    child.choices = parent.choices
     child.has_checkpoint_library = parent.has_checkpoint_library
     child.inherited, child.is_forked = parent.torch.world(), True
     child.handover.inherit(parent.handover)

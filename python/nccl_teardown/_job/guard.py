@@ -7,6 +7,7 @@ import functools
 import inspect
 import os
 import threading
+import weakref
 from collections.abc import AsyncIterator, Callable, Generator
 from types import TracebackType
 from typing import Any, Literal, TypeVar, cast
@@ -20,6 +21,23 @@ from .options import DEFAULT, Options
 from .reports import file_for
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _leave_world_to_next_init() -> None:
+    """For a guard that is switched off. Its program may count on the world being gone, and torch
+    would refuse to make another."""
+    process = current()
+    if (world := process.torch.world()) is None:
+        return
+    left = weakref.ref(world)
+
+    def destroy() -> None:
+        if left() is not None and left() is process.torch.world() and process.is_current:
+            process.torch.destroy_plainly()
+
+    with process.lock:
+        process.patches.undo(["left world"])
+        process.patches.apply({"left world": lambda p: process.torch.watch_init_call(p, destroy)})
 
 
 class Guard(contextlib.ContextDecorator):
@@ -57,6 +75,7 @@ class Guard(contextlib.ContextDecorator):
         self._entries.remove(entry)
         if (job := entry[1]) is None:
             self.report = Report()
+            _leave_world_to_next_init()
         elif job.is_open:
             self.report = job.report
             # Closing a generator early is how its consumer says that it has had enough.

@@ -13,6 +13,7 @@ import json
 import logging
 import os
 import re
+import shutil
 import socket
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -50,11 +51,21 @@ def _is_same_process(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
     return bool(one) and all(one.get(key) == other.get(key) for key in ("host", "pid", "started"))
 
 
+def _make_folder(folder: Path) -> None:
+    """With its parent's permissions, since the jobs may be several users'."""
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            with contextlib.suppress(OSError):  # Not every file system has them.
+                shutil.copymode(folder.parent, folder)
+
+
 def _create(path: Path, content: bytes) -> bool:
     """False if it exists."""
     if os.path.lexists(path):
         return False
-    path.parent.mkdir(parents=True, exist_ok=True)
+    _make_folder(path.parent)
     try:
         with open(path, "xb") as file:
             file.write(content)
@@ -148,11 +159,16 @@ class ReportFile:
 
     def _move_away(self, rank: int) -> None:
         """It is renamed before it is read, since another job may be doing the same."""
-        taken = self._folder / f"{_name(rank)}.{os.urandom(8).hex()}.part"
+        top = self._folder / _name(rank)
+        taken = top.rename(top.with_suffix(f".{os.urandom(8).hex()}.part"))
         try:
-            (self._folder / _name(rank)).rename(taken)
-        except FileNotFoundError:
-            return
+            self._file_away(taken, rank)
+        except OSError:
+            taken.rename(top)
+            raise
+        taken.unlink()
+
+    def _file_away(self, taken: Path, rank: int) -> None:
         old, content = _read(taken), taken.read_bytes()
         places = self._homes(old, rank)
         is_only_job = old.get("job") in (None, self._about["job"])
@@ -160,7 +176,6 @@ class ReportFile:
             places = (self._folder / ATTEMPTS / str(n) / _name(rank) for n in itertools.count(1))
         if content and not self._is_parents_mark(old):
             next(p for p in places if _create(p, content) or _is_same_process(_read(p), old))
-        taken.unlink()
 
     def _make_room(self, rank: int) -> None:
         """Also moves the ranks that only a larger job had."""
@@ -190,7 +205,7 @@ class ReportFile:
                 if path is not None:  # RANK was not this process's rank.
                     path.unlink()
                 self._rank = rank
-                with contextlib.suppress(FileNotFoundError):  # Another job has moved it.
+                with contextlib.suppress(OSError):  # It is another user's, or has just been moved.
                     self._make_room(rank)
                 self._take_place()
             elif path is not None:

@@ -18,7 +18,7 @@ from .attachment import torch_patches
 from .current import current
 from .job import DiscardedWorkError, Job
 from .observer import is_switched_off
-from .options import Options
+from .options import Mode, Options, mode
 from .reports import file_for
 from .shutdown import leave
 from .supervisor import log_traceback
@@ -27,8 +27,9 @@ from .supervisor import log_traceback
 def run(main: Callable[[], object], options: Options) -> None:
     """Runs `main` as the process's whole program. Raises what it raised, already printed."""
     process, job, lifetime = current(), None, None
-    if not is_switched_off(process, options):
+    if mode() is not Mode.OFF:
         _prepare(options)
+    if not is_switched_off(process, options):
         process.exit.is_launched = True
         job = Job(process, options, owns_process=True, show=_show, file=file_for(process, options))
         job.open()
@@ -104,13 +105,16 @@ def _prepare(options: Options) -> None:
 
     def patch_multiprocessing(patches: Patches) -> None:
         patches.wrap(multiprocessing.spawn, "get_preparation_data", preparation)
-        patches.wrap(multiprocessing.process.BaseProcess, "_bootstrap", bootstrap)
+        if mode().acts:
+            patches.wrap(multiprocessing.process.BaseProcess, "_bootstrap", bootstrap)
 
     process = current()
     with process.lock:
-        process.patches.apply(
-            {"multiprocessing": patch_multiprocessing, "torch": torch_patches(process)}
-        )
+        process.patches.apply({"multiprocessing": patch_multiprocessing})
+        if not mode().acts:  # A child is then observed from its init on, with these flags.
+            process.choices = options
+            return
+        process.patches.apply({"torch": torch_patches(process)})
     process.handover.enable(across_restarts=True)
 
 

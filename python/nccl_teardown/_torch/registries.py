@@ -71,6 +71,11 @@ def groups() -> list[Group]:
     return list(registry("pg_map")) if world() is not None else []
 
 
+def destroy_plainly() -> None:
+    """Can block for ever."""
+    c10d().destroy_process_group()
+
+
 def is_communicating(module: str) -> bool:
     """Whether a thread whose innermost Python frame is in `module` is in a call to its peers."""
     return module == C10D

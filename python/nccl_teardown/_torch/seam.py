@@ -41,6 +41,7 @@ class Torch:
 
     world = staticmethod(registries.world)
     groups = staticmethod(registries.groups)
+    destroy_plainly = staticmethod(registries.destroy_plainly)
     is_unique = staticmethod(registries.is_unique)
     name_of = staticmethod(registries.name_of)
     is_group = staticmethod(registries.is_group)
