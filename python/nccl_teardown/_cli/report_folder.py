@@ -133,7 +133,7 @@ def read(folder: Path) -> Folder:
     if found.reports and (others := keep_latest_run(found)):
         names = ", ".join(f"rank-{one.rank}.json" for one in others[:8])
         more = " and more" * (len(others) > 8)
-        found.problems.append(f"left out, as from another job or an earlier run: {names}{more}")
+        found.problems.insert(0, f"left out, as from another job or an earlier run: {names}{more}")
     return found
 
 

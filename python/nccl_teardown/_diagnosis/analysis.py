@@ -133,14 +133,18 @@ class _Analysis:
         return self._say(Kind.HEALTHY, [], first), awaited, 0
 
     def _at_work(self, waiters: list[Evidence]) -> set[int]:
-        """The ranks that they wait for, if each is computing or still finishing operations."""
+        """The ranks that they wait for, if each is computing or still starting operations."""
         ranks = [one.rank for one in waiters]
         ahead = set(self._graph.reach(ranks)).difference(ranks)
         waited = min((one.waited for one in waiters), default=0)
         recent = min(timing.STANDSTILL, waited - timing.HEARTBEAT)
         known = [self._all.get(rank) for rank in ahead]
-        works = (one and (one.computes or 0 < one.idle_for < recent) for one in known)
-        return ahead if all(works) else set()
+
+        def works(one: Evidence | None) -> bool:
+            ages = (op.age for group in (one.groups if one else ()) for op in group.operations)
+            return one is not None and (one.computes or min(ages, default=recent) < recent)
+
+        return ahead if all(map(works, known)) else set()
 
     def _waits_told(self, ranks: Iterable[int] | None = None) -> list[str]:
         waits = dict.fromkeys(wait for rank in ranks or self._all for wait in self._graph.of[rank])

@@ -79,7 +79,7 @@ class Releases:
 
     def remember(self, groups: Iterable[Group]) -> None:
         """Call before they leave the registries of a world that goes on."""
-        for group in groups:
+        for group in groups if registries.world() is not None else ():
             if type(group) is c10d().ProcessGroup and registries.is_registered(group):
                 history = self.history_of(group)
                 history.entries = registries.entries_of(group)

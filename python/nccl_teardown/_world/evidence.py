@@ -192,7 +192,7 @@ class EvidenceTaker:
                 found["computes"] = self._computes()
         times = local.stall.waited(activity), local.stall.idle_for(), local.stall.exiting_for()
         for name, seconds in zip(("waited", "idle_for", "exiting_for"), times, strict=True):
-            found[name] = math.ceil(10 * seconds) / 10
+            found[name] = round(float(seconds), 1)
         if is_stall:
             found["others_work"] = self._context.torch.others_work(
                 local.training_thread(), daemons=True

@@ -161,7 +161,9 @@ class Inquiry:
                     for one in read_lines(text.splitlines())
                     if one.size == member.size
                 )
-            return len(found) >= expected
+            # A rank that holds the GIL may not have joined, and then is not among the expected.
+            is_unsure = question.among is None and any(one.holds_gil for one in found.values())
+            return len(found) >= (member.size if is_unsure else expected)
 
         patience = timing.EVIDENCE_PATIENCE
         if not self._while_evidence_comes(member, patience, lambda n: n >= expected and read(n)):
