@@ -105,7 +105,10 @@ def test_cycles_leak_nothing(ranks, request):
             passing = ("nt-", "nccl-clock")
             threads = sum(not name.startswith(passing) for name in rank.thread_names())
             ours = min(len(rank.thread_names()) for _ in range(20) if not time.sleep(0.02))
-            found = [threads, ours, len(os.listdir("/proc/self/fd")), store.num_keys()]
+            # The news is a ring of 64, which fills as ranks wait for each other, with their beats.
+            keys = [key for key in store.list_keys() if "/news/" not in key and "/beat/" not in key]
+            print(keys)
+            found = [threads, ours, len(os.listdir("/proc/self/fd")), len(keys)]
             rank.meet()
             return [*found, rank.live_blocks(), torch.cuda.mem_get_info()[0]]
 
