@@ -105,6 +105,7 @@ def main(incident, world, culprit, backend, steps, per_host, holds_gil):
         dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"])) if "store" in incident else None
     )
     (everyone,) = rank.init(backend, store=store, rank=me, world_size=world)
+    holds_gil and rank.until_signed_in()
     x, groups = rank.tensor(backend), [everyone]
     if incident in ("skips-last", "hangs-in-chain"):
         halves = [

@@ -35,6 +35,7 @@ def rank_1_is_late(holds_gil, timeout=None, saves=False):
             time.sleep(0.1)
 
     rank.init("nccl")
+    holds_gil and rank.until_signed_in()
     if timeout:
         dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout))
     if rank.index == 1:

@@ -44,6 +44,7 @@ def rank_1_is_late(backend="nccl", holds_gil=False, **options):
             time.sleep(0.1)
 
     rank.init(backend, **options)
+    holds_gil and rank.until_signed_in()
     rank.note(ready=True)
     if rank.index == 1:
         next_batch()

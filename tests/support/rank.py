@@ -211,3 +211,13 @@ def thread_names():
         with contextlib.suppress(OSError):  # It has ended.
             names.append((task / "comm").read_text().strip())
     return names
+
+
+def until_signed_in():
+    """A real job compiles for seconds between its init and a launch that keeps the GIL."""
+    from nccl_teardown._job.current import current
+
+    if (world := current().world()).is_monitored:
+        until(lambda: world.peers.monitor.can_hear_verdict)
+        time.sleep(0.5)  # For the supervisor's next look.
+    meet()

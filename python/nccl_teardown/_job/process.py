@@ -207,7 +207,7 @@ class Process:
         if lost := self.saves.own_losses():
             facts["lost_save"] = str(lost[-1])[:300]
         world.local.facts = facts
-        world.local.is_saving = self.saves.is_running() or bool(self.saves.blocks())
+        world.local.is_saving = self.saves.is_running() or self.saves.has_open_block()
 
     def cause_in(self, error: BaseException) -> BaseException:
         """A signal handler's exit says nothing of the exception that it happened to interrupt."""

@@ -127,6 +127,10 @@ class SaveQueue:
         """Those that are open, and within their time."""
         return [s for s in tuple(self._in_flight) if isinstance(s, SaveBlock) and s.remaining()]
 
+    def has_open_block(self) -> bool:
+        """Also one that is past its time."""
+        return any(isinstance(s, SaveBlock) and not s.ended.is_set for s in tuple(self._in_flight))
+
     def may_be_helping(self, thread: threading.Thread) -> bool:
         """Whether a save that `thread` starts may be part of one that is under way."""
         begun = (s for s in tuple(self._queue) if s.is_in_flight or s.began.is_set)
