@@ -64,7 +64,11 @@ def test_it_ends_as_under_the_runner(tmp_path, launcher, ending):
         ending,
         env={"NCCL_TEARDOWN": "on", "DS_ACCELERATOR": "cpu"},
         preempt=None if is_torchruns else signal_all,
-    ).check()
+    )
+    if (launcher, ending) == ("lightning", "preempt"):  # Its own handler exits with 0.
+        assert ended.is_saved and ended.code == 0 and ended.explained()["culprits"] == [], ended
+        return
+    ended.check()
     if is_torchruns:
         ended.check_root_cause()
     elif launcher == "deepspeed" and ending != "preempt":
