@@ -183,4 +183,6 @@ def test_a_rank_that_is_struck_in_any_step_hangs_nobody(ranks, step, fault):
         os.kill(job[1].pid, signal.SIGCONT)
     assert job.wait(90).codes == [0, -9 * (fault == "killed"), 0], job
     if step == "gather":
-        assert "rank 1 did not come" in job[0].notes["error"]
+        assert ("rank 1's process is gone" if fault == "killed" else "rank 1 did not come") in (
+            job[0].notes["error"]
+        )
