@@ -65,8 +65,10 @@ def test_it_ends_as_under_the_runner(tmp_path, launcher, ending):
         env={"NCCL_TEARDOWN": "on", "DS_ACCELERATOR": "cpu"},
         preempt=None if is_torchruns else signal_all,
     )
-    if (launcher, ending) == ("lightning", "preempt"):  # Its own handler exits with 0.
-        assert ended.is_saved and ended.code == 0 and ended.explained()["culprits"] == [], ended
+    if (launcher, ending) == ("lightning", "preempt"):
+        # Its handler leads to an exit with 0, unless the broadcast that it makes deadlocks.
+        is_stuck = "in a deadlock after a signal" in str(ended.explained()["ranks"])
+        assert ended.is_saved and ended.code == int(is_stuck), ended
         return
     ended.check()
     if is_torchruns:

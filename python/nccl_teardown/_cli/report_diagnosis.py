@@ -39,7 +39,8 @@ def diagnose(found: Folder) -> Diagnosis:
     if blaming:
         return again if again.culprits == blaming.culprits else blaming
     is_known = agreed and agreed[0].kind is not Kind.UNKNOWN
-    return agreed[0] if is_known and not again.culprits else again
+    explains_death = is_known and agreed[0].kind is Kind.MISMATCHED and again.kind is Kind.KILLED
+    return agreed[0] if explains_death or (is_known and not again.culprits) else again
 
 
 def _of_errors(found: Folder, blaming: Diagnosis | None) -> Diagnosis | None:
