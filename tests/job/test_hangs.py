@@ -155,7 +155,7 @@ def test_an_awaited_rank_that_is_at_work_is_no_hang(ranks):
             dist.all_reduce(rank.tensor())
             torch.cuda.synchronize()
 
-    flags = ["--hang-warning=3", "--hang-timeout=4"]
+    flags = ["--hang-warning=4", "--hang-timeout=5"]
     job = ranks(main, size=3, runner=flags, env=RECORDER).succeed()
     assert not any(process.messages for process in job), job
 

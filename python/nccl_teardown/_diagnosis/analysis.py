@@ -137,7 +137,8 @@ class _Analysis:
         ranks = [one.rank for one in waiters]
         ahead = set(self._graph.reach(ranks)).difference(ranks)
         waited = min((one.waited for one in waiters), default=0)
-        recent = min(timing.STANDSTILL, waited - timing.HEARTBEAT)
+        # A rank's answer may be one that it gave before the wait had begun.
+        recent = min(timing.STANDSTILL, waited - timing.STATUS_REUSE - timing.HEARTBEAT)
         known = [self._all.get(rank) for rank in ahead]
 
         def works(one: Evidence | None) -> bool:
