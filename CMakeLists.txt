@@ -13,8 +13,9 @@ find_package(pybind11 CONFIG REQUIRED)
 python_add_library(_core MODULE WITH_SOABI
   csrc/bindings.cpp csrc/communicator.cpp csrc/deputy.cpp csrc/device_api.cpp csrc/environment.cpp
   csrc/exit_timer.cpp csrc/flight_records.cpp csrc/nccl_api.cpp csrc/own_sockets.cpp
-  csrc/proxy_waker.cpp csrc/python_thread.cpp csrc/running_time.cpp csrc/teardown.cpp
-  csrc/thread_sample.cpp csrc/torch_backend.cpp csrc/watchdog.cpp csrc/work_mark.cpp)
+  csrc/proxy_waker.cpp csrc/python_thread.cpp csrc/running_time.cpp csrc/stream_mark.cpp
+  csrc/teardown.cpp csrc/thread_sample.cpp csrc/torch_backend.cpp csrc/watchdog.cpp
+  csrc/work_mark.cpp)
 set_target_properties(_core PROPERTIES CXX_VISIBILITY_PRESET hidden)
 target_link_libraries(_core PRIVATE pybind11::headers Threads::Threads ${CMAKE_DL_LIBS})
 install(TARGETS _core DESTINATION nccl_teardown)

@@ -13,6 +13,7 @@
 #include "proxy_waker.h"
 #include "python_thread.h"
 #include "running_time.h"
+#include "stream_mark.h"
 #include "thread_sample.h"
 #include "torch_backend.h"
 #include "watchdog.h"
@@ -84,8 +85,8 @@ void bindCommunicator(py::module_& module) {
                     return Communicator::adopt(api, toHandle(handle), device);
                   })
       .def_static("create",
-                  [](const NcclApi& api, const std::string& id, int rank, int size, int device,
-                     bool blocking) {
+                  [](const NcclApi& api, const std::string& id, int rank, int size,
+                     std::optional<int> device, bool blocking) {
                     InitArguments init{{}, rank, size, blocking};
                     id.copy(init.id.bytes, sizeof init.id.bytes);
                     return Communicator::create(api, init, device);
@@ -97,6 +98,12 @@ void bindCommunicator(py::module_& module) {
              return static_cast<int64_t>(status.error) * 4 + static_cast<int>(status.phase);
            })
       .def("handle", [](Communicator& comm) { return reinterpret_cast<uintptr_t>(comm.handle()); })
+      .def_property_readonly("device", &Communicator::device)
+      .def("membership",
+           [](Communicator& comm) -> std::optional<std::pair<int, int>> {
+             auto known = comm.membership();
+             return known ? std::optional(std::pair(known->rank, known->size)) : std::nullopt;
+           })
       .def("begin_use", &Communicator::beginUse)
       .def("end_use", &Communicator::endUse)
       .def("is_aborted", &Communicator::isAborted)
@@ -119,7 +126,16 @@ void bindCommunicator(py::module_& module) {
       .def("disown", &Communicator::disown);
 }
 
-void bindWorkMark(py::module_& module) {
+void bindMarks(py::module_& module) {
+  py::class_<StreamMark>(module, "StreamMark")
+      .def_static(
+          "record",
+          [](const NcclApi& api, int device, uintptr_t stream) {
+            return withoutGil([&] { return StreamMark::record(api, device, toHandle(stream)); });
+          })
+      .def("is_done",
+           [](const StreamMark& mark) { return withoutGil([&] { return mark.isDone(); }); })
+      .def("seconds", &StreamMark::seconds);
   py::class_<WorkMark>(module, "WorkMark")
       .def_static("record", [] { return withoutGil(WorkMark::record); })
       .def("wait", [](WorkMark& mark, double seconds) -> std::optional<int> {
@@ -174,7 +190,7 @@ void bindTorch(py::module_& module) {
 PYBIND11_MODULE(_core, module) {
   bindLibrary(module);
   bindCommunicator(module);
-  bindWorkMark(module);
+  bindMarks(module);
   bindTorch(module);
   module.def("simulated", &simulated);
   module.def("running_time", [] { return keepTime(), secondsBetween({}, Clock::now()); });

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <cstdint>
@@ -77,9 +78,19 @@ const DeviceApi& driverOf(const NcclApi& api) {
 void checkDevice(const NcclApi& api, int device) {
   int count = driverOf(api).count();
   if (device < 0 || device >= count) {
-    throw std::invalid_argument("device " + std::to_string(device) + " does not exist: " +
-                                std::to_string(count) + " are usable in this process");
+    throw std::invalid_argument("device " + std::to_string(device) +
+                                " does not exist: " + std::to_string(count) +
+                                " are usable in this process. Pass the local rank, and check "
+                                "CUDA_VISIBLE_DEVICES");
   }
+}
+
+// NCCL refuses to tell, and logs that, unless `state` is success.
+std::optional<Membership> membershipOf(const NcclApi& api, Handle handle, int state) {
+  Membership found{};
+  bool told = state == kSuccess && api.commUserRank(handle, &found.rank) == kSuccess &&
+              api.commCount(handle, &found.size) == kSuccess;
+  return told ? std::optional(found) : std::nullopt;
 }
 
 }  // namespace
@@ -114,6 +125,7 @@ std::shared_ptr<Communicator> Communicator::adopt(const NcclApi& api, Handle han
 
   std::shared_ptr<Communicator> self(new Communicator(api, known));
   self->handle_ = handle;
+  self->membership_ = membershipOf(api, handle, state);
   self->observe(state);
   {
     std::lock_guard lock(registry().mutex);
@@ -130,9 +142,11 @@ std::shared_ptr<Communicator> Communicator::adopt(const NcclApi& api, Handle han
 }
 
 std::shared_ptr<Communicator> Communicator::create(const NcclApi& api, const InitArguments& init,
-                                                   int device) {
-  checkDevice(api, device);
-  std::shared_ptr<Communicator> self(new Communicator(api, device));
+                                                   std::optional<int> device) {
+  if (!device) device = std::max(driverOf(api).current(), 0);  // As CUDA does if none is set.
+  checkDevice(api, *device);
+  std::shared_ptr<Communicator> self(new Communicator(api, *device));
+  self->membership_ = {init.rank, init.size};
   self->workerInitializes_ = true;
   Worker::start(self, init);
   return self;
@@ -158,14 +172,22 @@ Status Communicator::status() {
   if (phase_ < Phase::closing && handle_ && !workerInitializes_ && !polling_) {
     polling_ = true;
     Handle handle = handle_;
+    std::optional<Membership> membership = membership_;
     held.unlock();
     int state = api_.poll(handle);
+    if (!membership) membership = membershipOf(api_, handle, state);
     held.lock();
+    membership_ = membership;
     polling_ = false;
     observe(state);
     if (phase_ == Phase::closing) changed_.notify_all();
   }
   return {phase_, state_};
+}
+
+std::optional<Membership> Communicator::membership() {
+  Lock held = lock();
+  return membership_;
 }
 
 Handle Communicator::handle() {

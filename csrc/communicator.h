@@ -31,6 +31,11 @@ struct Result {
   double seconds;    // From the first request to the end, or to now.
 };
 
+struct Membership {
+  int rank;
+  int size;
+};
+
 struct InitArguments {
   UniqueId id;
   int rank;
@@ -45,17 +50,21 @@ struct InitArguments {
 // method but inherited() and disown() throws std::runtime_error.
 class Communicator : public std::enable_shared_from_this<Communicator> {
  public:
-  // Both throw std::invalid_argument for bad input, and then own nothing.
+  // Both throw std::invalid_argument for bad input, and then own nothing. With no `device`, they
+  // take the handle's, or else the calling thread's.
   static std::shared_ptr<Communicator> adopt(const NcclApi& api, Handle handle,
                                              std::optional<int> device);
   static std::shared_ptr<Communicator> create(const NcclApi& api, const InitArguments& init,
-                                              int device);
+                                              std::optional<int> device);
   // The state of a handle that stays the caller's. Asks the owner if there is one.
   static int asyncError(const NcclApi& api, Handle handle);
   // How many teardowns have begun and not ended in this process.
   static int unfinished();
 
   Status status();
+  int device() const { return device_; }
+  // Empty for an adopted handle until status() has found it neither busy nor in error.
+  std::optional<Membership> membership();
   // Throws std::runtime_error unless the phase is `ready`.
   Handle handle();
   // Says that the calling thread may be inside a call on the handle, so that no free begins until
@@ -103,6 +112,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   // Set while status() is inside NCCL. ncclCommGetAsyncError takes one caller at a time, so
   // nobody else may enter meanwhile; once the phase is `closing` it is never set again.
   bool polling_ = false;
+  std::optional<Membership> membership_;
   std::multiset<pthread_t> users_;
   bool workerInitializes_ = false;  // While set, only the worker calls NCCL.
   bool nonBlocking_ = false;        // Proven by an ncclInProgress; it cannot be queried.

@@ -40,6 +40,10 @@ class Cuda final : public DeviceApi {
     return false;
   }
   void unbind(int device) const override { release_(device); }
+  void restore(int device) const override {
+    if (device < 0) setCurrent_(nullptr);
+    if (device >= 0 && bind(device)) unbind(device);
+  }
   bool synchronize() const override { return synchronize_() == 0; }
   bool isDead() const override { return failsForGood(memoryInfo_); }
 
@@ -70,6 +74,7 @@ class Hip final : public DeviceApi {
   }
   bool bind(int device) const override { return setDevice_(device) == 0; }
   void unbind(int) const override {}
+  void restore(int device) const override { setDevice_(device); }
   bool synchronize() const override { return synchronize_() == 0; }
   bool isDead() const override { return failsForGood(memoryInfo_); }
 

@@ -16,6 +16,8 @@ class DeviceApi {
   // Makes `device` the calling thread's device. Pair a success with unbind().
   virtual bool bind(int device) const = 0;
   virtual void unbind(int device) const = 0;
+  // Puts the calling thread back on a device that current() gave.
+  virtual void restore(int device) const = 0;
   // Waits, without a limit, for all work on the calling thread's device.
   virtual bool synchronize() const = 0;
   // Whether the calling thread's device has an error that lasts until the process ends.

@@ -21,6 +21,8 @@ std::unique_ptr<NcclApi> resolve(void* library) {
   api->getUniqueId = Symbol(library, "ncclGetUniqueId");
   api->commInitRankConfig = Symbol(library, "ncclCommInitRankConfig");
   api->commCuDevice = Symbol(library, "ncclCommCuDevice");
+  api->commUserRank = Symbol(library, "ncclCommUserRank");
+  api->commCount = Symbol(library, "ncclCommCount");
   api->commGetAsyncError = Symbol(library, "ncclCommGetAsyncError");
   api->commFinalize = Symbol(library, "ncclCommFinalize");
   api->commDestroy = Symbol(library, "ncclCommDestroy");

@@ -64,6 +64,8 @@ struct NcclApi {
   int (*getUniqueId)(UniqueId*) = nullptr;
   int (*commInitRankConfig)(Handle*, int, UniqueId, int, Config*) = nullptr;
   int (*commCuDevice)(Handle, int*) = nullptr;
+  int (*commUserRank)(Handle, int*) = nullptr;
+  int (*commCount)(Handle, int*) = nullptr;
   int (*commGetAsyncError)(Handle, int*) = nullptr;
   int (*commFinalize)(Handle) = nullptr;
   int (*commDestroy)(Handle) = nullptr;

@@ -56,7 +56,7 @@ def _check(
 def _oldest_megatron(environment: Environment) -> None:
     packages = ("megatron-core==0.16.1", "nvidia-resiliency-ext", "torch==2.14.1")
     environment.install(ROOT, *TEST_TOOLS, *packages)
-    environment.pytest("--require-frameworks", "tests/frameworks/test_megatron.py")
+    environment.pytest("--require-frameworks", "-m", "not heavy", f"{_HERE}/test_megatron.py")
 
 
 CHECKS = {

@@ -19,7 +19,13 @@ _TORCH_TESTS = (
     "tests/job/test_saving.py",
     "tests/job/test_sigterm.py",
 )
-_NCCL_TESTS = ("tests/communicators/test_teardown.py", "tests/communicators/test_wake_proxies.py")
+_NCCL_TESTS = (
+    "tests/communicators/test_teardown.py",
+    "tests/communicators/test_wake_proxies.py",
+    "tests/communicators/test_api.py::test_polling_tells_stuck_work_from_an_idle_communicator",
+    "tests/communicators/test_api.py::test_an_adopted_handle_tells_its_rank_size_and_device",
+    "tests/communicators/test_api.py::test_an_exception_frees_nested_blocks_that_are_all_stuck",
+)
 _NCCL = {
     "2.18": "nvidia-nccl-cu12==2.18.3",
     "2.20": "nvidia-nccl-cu12==2.20.5",
@@ -45,9 +51,8 @@ def _nccl(requirement: str) -> Check:
         environment.install("--no-deps", ROOT)
         environment.install(*TEST_TOOLS, "cuda-pathfinder", "rich", requirement)
         (library,) = environment.folder.glob("venv/**/libnccl.so.2")
-        environment.run(
-            "pytest", "-q", "--tb=short", "-n", 3, f"--nccl={library}", *_NCCL_TESTS, cwd=ROOT
-        )
+        options = ("-q", "--tb=short", "-m", "not gpu and not heavy", f"--nccl={library}")
+        environment.run("pytest", *options, *_NCCL_TESTS, cwd=ROOT)
 
     return "3.12", check
 
@@ -56,7 +61,7 @@ CHECKS = {
     "torch-2.7": _torch("3.10", "torch==2.7.1"),
     "torch-2.11": _torch("3.13", "torch==2.11.0"),
     "torch-2.14": _torch("3.11", "torch==2.14.1"),
-    "torch-newest": _torch("3.12", "torch"),
+    "torch-newest": _torch("3.14", "torch"),
     **{f"nccl-{name}": _nccl(requirement) for name, requirement in _NCCL.items()},
 }
 

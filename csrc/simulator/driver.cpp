@@ -12,6 +12,8 @@ using namespace simulator;
 extern "C" int cudaStreamQuery(void* stream);
 extern "C" int cudaStreamSynchronize(void* stream);
 extern "C" int cudaEventQuery(void* event);
+extern "C" int cudaEventRecord(void* event, void* stream);
+extern "C" int cudaEventDestroy(void* event);
 extern "C" int cudaMemGetInfo(size_t* free, size_t* total);
 
 namespace {
@@ -53,7 +55,8 @@ HOST_ENTRY(cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active),
            *active = contexts() >> device & 1)
 HOST_ENTRY(cuCtxGetCurrent(intptr_t* context), *context = currentDevice() + 1)
 HOST_ENTRY(cuCtxSetCurrent(intptr_t context), if (context) return selectDevice(int(context) - 1))
-HOST_ENTRY(cuCtxGetDevice(int* device), *device = currentDevice())
+HOST_ENTRY(cuCtxGetDevice(int* device), *device = currentDevice();
+           if (!(contexts() >> *device & 1)) return kInvalidContext)
 
 HOST_ENTRY(cuThreadExchangeStreamCaptureMode(), )
 
@@ -74,6 +77,8 @@ DEVICE_ENTRY(cuStreamCreate(Stream** stream), *stream = newStream())
 DEVICE_ENTRY(cuStreamQuery(void* stream), return cudaStreamQuery(stream))
 DEVICE_ENTRY(cuStreamSynchronize(void* stream), return cudaStreamSynchronize(stream))
 DEVICE_ENTRY(cuEventQuery(void* event), return cudaEventQuery(event))
+DEVICE_ENTRY(cuEventRecord(void* event, void* stream), return cudaEventRecord(event, stream))
+DEVICE_ENTRY(cuEventDestroy_v2(void* event), return cudaEventDestroy(event))
 DEVICE_ENTRY(cuMemAlloc_v2(void** pointer, size_t size), return allocate(pointer, size, false))
 DEVICE_ENTRY(cuMemGetInfo_v2(size_t* free, size_t* total), return cudaMemGetInfo(free, total))
 DEVICE_ENTRY(cuLaunchKernelEx(const LaunchConfig* config, void* kernel, void** parameters,

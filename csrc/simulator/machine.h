@@ -30,6 +30,7 @@ enum Error : int {
   kOutOfMemory = 2,
   kNotInitialized = 3,
   kInvalidDevice = 101,
+  kInvalidContext = 201,
   kInvalidHandle = 400,
   kNotReady = 600,
   kIllegalAddress = 700,

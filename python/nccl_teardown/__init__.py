@@ -15,7 +15,7 @@ from ._recovery.rebuild import rebuild
 from ._recovery.release import release
 from ._report import AbortedError, Diagnosis, HookResult, Outcome, Reason, Report, Result
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AbortedError",

@@ -39,12 +39,12 @@ class NcclResult(enum.IntEnum):
 class NcclError(RuntimeError):
     """NCCL failed to set something up. Teardown never raises this."""
 
-    def __init__(self, what: str, result: NcclResult) -> None:
+    def __init__(self, what: str, result: NcclResult, advice: str = "") -> None:
         super().__init__(what, result)
-        self.result = result
+        self.result, self._advice = result, advice and f". {advice}."
 
     def __str__(self) -> str:
-        return f"{self.args[0]}: {self.result.name} (NCCL_DEBUG=WARN shows more)"
+        return f"{self.args[0]}: {self.result.name} (NCCL_DEBUG=WARN shows more){self._advice}"
 
 
 class TeardownError(RuntimeError):

@@ -217,6 +217,7 @@ def check_root_cause(job, plan):
         assert f"rank {victim} failed" in text or (is_untold and "the store is dead" in text)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_the_promise_holds(ranks, seed):
     plan = plan_for(seed)

@@ -186,3 +186,24 @@ def test_a_rank_that_is_struck_in_any_step_hangs_nobody(ranks, step, fault):
         assert ("rank 1's process is gone" if fault == "killed" else "rank 1 did not come") in (
             job[0].notes["error"]
         )
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("release")
+def test_an_fsdp2_that_cannot_be_reset_does_not_train_on(trainers):
+    def main():
+        import pytest
+        from torch.distributed.fsdp import FSDPModule, fully_shard
+
+        if hasattr(FSDPModule, "reset_iter_state"):
+            del FSDPModule.reset_iter_state  # As before torch 2.14.
+        rank.init("nccl")
+        model = fully_shard(torch.nn.Linear(8, 8).cuda())
+        loss = model(torch.ones(4, 8, device="cuda")).sum()
+        nt.release()
+        with pytest.raises(nt.ReleasedError):
+            loss.backward()
+        with pytest.raises(nt.TeardownError, match="make the model again"):
+            nt.rebuild()
+
+    trainers(main, runner=[]).succeed(200)

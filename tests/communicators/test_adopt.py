@@ -45,7 +45,7 @@ def test_bad_input_is_named_and_touches_nothing(raw_ranks):
 
         me = rank.raw()
         comm, other = me.connect("a"), me.connect("b")
-        adopt, create, identity = nt.Communicator.adopt, nt.Communicator.create, bytes(128)
+        adopt, create, identity = nt.Communicator.adopt, nt.Communicator.create, nt.unique_id()
         for kind, text, call in [
             (ValueError, "null", lambda: adopt(0)),
             (ValueError, "null", lambda: adopt(ctypes.c_void_p())),
@@ -58,6 +58,9 @@ def test_bad_input_is_named_and_touches_nothing(raw_ranks):
             (TypeError, "adopt", nt.Communicator),
             (TypeError, "copied", lambda: copy.copy(comm)),
             (ValueError, "128 bytes", lambda: create(b"x", 0, 1)),
+            (ValueError, "all zeros", lambda: create(bytes(128), 0, 1)),
+            (TypeError, "send its bytes", lambda: create(list(identity), 0, 1)),
+            (ValueError, "must be a GPU", lambda: create(identity, 0, 1, device="cpu")),
             (ValueError, "rank must be", lambda: create(identity, 2, 2)),
             (ValueError, "device 8 does not exist", lambda: create(identity, 0, 1, device=8)),
             (ValueError, "timeout", lambda: comm.destroy(timeout=-1)),

@@ -154,6 +154,9 @@ int ncclCommCuDevice(void* handle, int* device) {
   return entry.comm.state();
 }
 
+int ncclCommUserRank(void* handle, int* rank) { return *rank = 0, Entry(handle).comm.state(); }
+int ncclCommCount(void* handle, int* count) { return *count = 1, Entry(handle).comm.state(); }
+
 int ncclCommGetAsyncError(void* handle, int* error) {
   Entry entry(handle);
   entry.comm.require(++entry.comm.pollers == 1, "polled by two threads at once");

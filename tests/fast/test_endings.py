@@ -21,6 +21,7 @@ def interrupt():
     raise KeyboardInterrupt
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("handler", ["raises", "tears down"])
 def test_a_signal_at_any_line_of_a_teardown_frees_and_runs_everything_once(handler):
     def program(rank):

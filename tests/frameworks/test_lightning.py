@@ -84,6 +84,7 @@ def check(job, fail):
         assert not any(process.messages for process in job)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
 @pytest.mark.parametrize("fail", [False, True], ids=["fit-then-test", "one-rank-raises"])
 def test_lightning(launcher_with, package, fail):
@@ -205,6 +206,7 @@ def test_an_exception_that_the_program_catches_is_no_failure(launcher_with):
         assert process.notes == {"published": True} and "aborted" not in process.err, process
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["success", "exception", "SIGTERM"])
 def test_ranks_that_lightning_starts_itself(launcher_with, ending):
     def main(set_up, ending):

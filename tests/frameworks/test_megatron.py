@@ -34,7 +34,7 @@ def test_its_groups_go_and_come_back_while_the_world_stays(ranks):
 
         from nccl_teardown.integrations import megatron
 
-        stock = destroy_model_parallel, dist.destroy_process_group
+        stock = destroy_model_parallel.__code__, dist.destroy_process_group
         exec(install)
         exec(install)
         parallel_state.destroy_model_parallel()  # Before any world.
@@ -43,18 +43,20 @@ def test_its_groups_go_and_come_back_while_the_world_stays(ranks):
             parallel_state.initialize_model_parallel(tensor_model_parallel_size=2)
             dist.all_reduce(rank.tensor(), group=parallel_state.get_tensor_model_parallel_group())
             assert len(dist.distributed_c10d._world.pg_map) > 10
-            parallel_state.destroy_model_parallel()
+            report = destroy_model_parallel()  # As it was imported before install().
+            assert report.clean and len(report.results) > 10
             assert list(dist.distributed_c10d._world.pg_map) == [world]
             assert not parallel_state.model_parallel_is_initialized()
             dist.all_reduce(rank.tensor())
         dist.destroy_process_group()
         megatron.uninstall()
-        assert (parallel_state.destroy_model_parallel, dist.destroy_process_group) == stock
+        assert (destroy_model_parallel.__code__, dist.destroy_process_group) == stock
 
     for process in ranks(main, install=INSTALL).succeed(200):
         assert not process.messages
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("caller", ["main", "restart"])
 def test_it_returns_with_a_stuck_tensor_parallel_collective(ranks, caller):
     def main(caller):
@@ -144,6 +146,7 @@ def test_a_save_that_fails_in_destroy_model_parallel_fails_the_guard(ranks):
     assert process.code == 1 and "TeardownError: not everything was saved" in process.err
 
 
+@pytest.mark.framework("nvidia_resiliency_ext")
 def test_an_async_save_is_finalized_first(ranks):
     def main(install):
         try:
@@ -172,12 +175,11 @@ def test_an_async_save_is_finalized_first(ranks):
 @pytest.mark.parametrize("code", [0, 1], ids=["planned-exit", "failure"])
 def test_the_end_of_pretrain_tears_down_the_world(ranks, code):
     def main(install, code):
-        from megatron.training import pretrain
+        from megatron.training import pretrain as imported_before_install
 
-        globals()["pretrain"] = pretrain  # As a script has it, imported before install().
         exec(install)
 
-        class Config:  # pretrain itself needs values, so it ends at its first step.
+        class Config:  # It ends pretrain at its first step.
             def validate(self):
                 rank.init("nccl")
                 if code and rank.index == 1:
@@ -185,7 +187,7 @@ def test_the_end_of_pretrain_tears_down_the_world(ranks, code):
                 sys.exit(0)
 
         try:
-            globals()["pretrain"](Config(), None, None, None)
+            imported_before_install(Config(), None, None, None)
         finally:
             rank.note(left=dist.is_initialized())
 
@@ -208,6 +210,7 @@ def test_a_moved_attachment_point_is_named_and_nothing_changes(ranks):
     ranks(main, size=1, install=INSTALL).succeed(200)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "stuck", [pytest.param(False, marks=pytest.mark.slow), True], ids=["released", "stuck"]
 )

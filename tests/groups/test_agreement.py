@@ -131,6 +131,7 @@ def test_a_peer_that_is_connecting_a_collective_is_not_taken_for_a_stock_destroy
     assert job[0].code == 0, job
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store", ["env", "own", "file"])
 def test_init_works_again_on_the_same_store_with_ranks_seconds_apart(ranks, store):
     def main(store):

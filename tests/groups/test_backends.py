@@ -182,6 +182,7 @@ def test_gloo_work_in_flight_finishes_first(ranks):
     ranks(main).succeed()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["stock-hangs", "named", "found", "stuck-replay"])
 def test_a_live_cuda_graph(ranks, nccl_backend, how):
     def main(backend, how):

@@ -97,6 +97,7 @@ def test_on_guards_the_ranks_that_a_script_forks(ranks, fails, explain):
     assert ("bad batch" if fails else "ended well") in found["summary"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runner", [None, []])
 def test_observe_names_the_culprit_and_ends_nothing(ranks, runner, explain):
     def main():

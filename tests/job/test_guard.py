@@ -74,6 +74,7 @@ def test_the_exception_goes_on_unchanged_and_the_host_lives_to_try_again(ranks):
     assert second.notes["outcomes"] == [["aborted", "error"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failing", [0, 1], ids=["store-host", "other"])
 @pytest.mark.parametrize("action", ["report", "exit"])
 def test_the_main_thread_never_goes_on_with_an_aborted_collective(ranks, failing, action):
@@ -150,6 +151,7 @@ def test_hooks_run_for_the_thread_that_trains_and_not_for_a_restart(ranks):
     ranks(main).succeed()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["SIGKILL", "SIGSTOP"], ids=["dead", "frozen"])
 def test_a_dead_rank_is_not_waited_for_as_though_it_were_late(ranks, fault):
     def main(fault):
@@ -178,6 +180,7 @@ def test_a_late_rank_that_holds_the_gil_is_not_taken_for_dead(ranks):
     ranks(main).succeed()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("peer", ["idle", "stock", "enrolled"])
 def test_a_peer_that_never_comes_costs_peer_timeout_only_if_it_enrolled(ranks, peer):
     def main(peer):

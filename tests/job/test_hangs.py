@@ -47,6 +47,7 @@ def rank_1_is_late(holds_gil, timeout=None, saves=False):
     rank.note(went_on=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("holds_gil", [False, True])
 def test_a_warning_names_the_rank_goes_into_the_files_and_ends_nothing(ranks, holds_gil):
     flags = ["--hang-warning=3s", "--report-dir=."]

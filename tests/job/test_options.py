@@ -146,6 +146,7 @@ def test_a_job_that_ends_well_leaves_the_termination_log_empty(ranks, tmp_path):
     assert "survived" in process.notes["first"] and (tmp_path / "log").read_text() == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["OMPI_COMM_WORLD_RANK", "CROSS_RANK"])
 def test_where_the_first_exit_counts_a_hung_rank_goes_first(ranks, launcher):
     def main():

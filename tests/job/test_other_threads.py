@@ -13,6 +13,7 @@ import nccl_teardown as nt
 from support import rank
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("daemon", [False, True])
 def test_a_thread_that_has_yet_to_join_is_no_cycle(ranks, daemon):
     def main(daemon):

@@ -113,6 +113,7 @@ def test_a_handlers_exit_while_a_guard_finishes_comes_after_the_saves(raw_ranks,
     assert raw_ranks(main, size=1, runner=runner).succeed()[0].notes == {"saved": True}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("peer", ["fails", "idles"])
 def test_no_abort_wakes_a_hook_that_was_given_up_in_a_collective(ranks, nccl_backend, peer):
     def main(backend, peer):

@@ -17,6 +17,7 @@ from support.launcher import RECORDER
 SHORT = ["--teardown-timeout=3"]
 
 
+@pytest.mark.slow
 def test_a_wait_is_told_from_work_without_touching_the_device(ranks):
     def main():
         import concurrent.futures
@@ -88,6 +89,7 @@ def test_a_wait_is_told_from_work_without_touching_the_device(ranks):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["world", "subgroup", "except", "thread", "explicit"])
 def test_slow_work_outlasts_the_teardowns_timeout(ranks, how):
     def main(how):
@@ -115,6 +117,7 @@ def test_slow_work_outlasts_the_teardowns_timeout(ranks, how):
         assert "must not be used" not in process.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("work", ["skipped", "cycle", "receive", "subgroup", "except"])
 def test_stuck_work_is_proven_long_before_any_deadline(ranks, work):
     def main(work):
@@ -136,6 +139,7 @@ def test_stuck_work_is_proven_long_before_any_deadline(ranks, work):
     assert "never finished, so this process will not exit 0" in job[0].err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("work", ["skipped", "crossed", "subgroup", "beside slow work"])
 def test_an_explicit_call_needs_no_grace_for_what_a_member_never_joined(ranks, work):
     def main(work):

@@ -58,6 +58,7 @@ def test_leak_warnings_do_not_bury_the_error(ranks, runner):
     assert runner is None or all(process.err.count("\n") < 15 for process in job), job
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runner", [None, ["--teardown-timeout=3"]], ids=["stock", "ours"])
 def test_the_last_rank_finishes_although_it_is_later_than_the_timeout(ranks, runner):
     job = ranks(EXAMPLES / "late_rank.py", runner=runner).wait()

@@ -64,6 +64,7 @@ def test_stock_torch_loses_an_async_save_and_exits_0(savers):
     assert not is_whole(job.folder) and 0 in job.codes and max(job.codes) == 0, job
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["guard", "runner", "install", "track"])
 @pytest.mark.parametrize("fault", [None, "disk"])
 @shares_dcp
@@ -208,6 +209,7 @@ def test_a_torch_that_has_moved_its_savers_is_named(ranks):
     ranks(main, size=1).succeed()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runner", [None, ["--exit-timeout=2"]], ids=["plain", "runner"])
 @pytest.mark.parametrize("guarded", [False, True], ids=["unguarded", "guarded"])
 def test_an_unfinished_save_exits_non_zero_and_in_time(raw_ranks, runner, guarded):

@@ -37,7 +37,7 @@ def test_a_loaders_worker_that_dies_later_is_still_reported_at_once(ranks):
         from torch.utils.data import DataLoader
 
         signal.signal(signal.SIGHUP, lambda *_: None)
-        batches = iter(DataLoader(range(100), num_workers=1))
+        batches = iter(DataLoader(range(100), num_workers=1, multiprocessing_context="fork"))
         next(batches)
         os.kill(os.getpid(), signal.SIGHUP)
         time.sleep(3)
@@ -169,7 +169,8 @@ def test_a_save_that_raises_while_the_end_waits_for_it_is_lost(raw_ranks, runner
     assert process.code == 1 and "saving: failed (OSError: disk full)" in process.err, process
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 @pytest.mark.parametrize("handler", [True, False], ids=["handler", "no handler"])
 def test_a_loaders_workers_live_as_long_as_their_rank(ranks, method, handler):
     def main(method, handler):
@@ -196,4 +197,21 @@ def test_a_loaders_workers_live_as_long_as_their_rank(ranks, method, handler):
         job
     )
     assert "saved" in process.notes and "DataLoader" not in process.err, job
+    assert job.until(lambda: not job.leftovers(), 10)
+
+
+def test_a_fork_servers_other_children_take_signals_as_usual(ranks):
+    def main():
+        import multiprocessing
+
+        for _ in range(5):
+            child = multiprocessing.get_context("forkserver").Process(
+                target=time.sleep, args=(60,), daemon=True
+            )
+            child.start()
+            child.terminate()
+            child.join(30)
+            assert child.exitcode == -signal.SIGTERM
+
+    job = ranks(main, size=1, runner=[], around='if __name__ == "__main__": {}').succeed()
     assert job.until(lambda: not job.leftovers(), 10)

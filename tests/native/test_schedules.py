@@ -13,6 +13,7 @@ SOURCES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
 def test_no_schedule_breaks_a_rule_and_the_naive_ladder_does(sanitizer, tmp_path, request):

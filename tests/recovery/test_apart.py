@@ -11,6 +11,7 @@ from support import rank
 from support.launcher import NCCL_LOG, RECORDER
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["group", "backend", "both"])
 @pytest.mark.parametrize("with_world", [False, True])
 def test_a_healthy_one_is_destroyed_once(ranks, kind, with_world):
@@ -131,6 +132,7 @@ def test_a_mesh_stands_for_its_groups_and_dtensor_forgets_it(ranks):
     ranks(main, size=4).succeed(120)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("watched", [True, False])
 def test_a_graph_on_a_subgroup_does_not_cost_the_timeout(ranks, nccl_backend, watched):
     def main(backend, watched):

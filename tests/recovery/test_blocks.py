@@ -13,6 +13,7 @@ from support import rank
 from support.launcher import NCCL_LOG, RECORDER, SEPARATE_HOSTS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["end", "synchronize", "sleep"])
 def test_an_overrun_aborts_the_link_and_the_job_goes_on(ranks, nccl_backend, where):
     def main(backend, where):
@@ -131,6 +132,7 @@ def test_gloo(ranks, waits):
     assert job[0].notes == {"outcomes": [["aborted", "grace_expired"]]}
 
 
+@pytest.mark.slow
 def test_nested_blocks_and_threads(ranks, nccl_backend):
     def main(backend):
         import pytest
@@ -198,6 +200,7 @@ def test_the_blocks_own_exception_goes_on_and_aborts_only_stuck_work(ranks):
     assert [process.notes["left"] for process in job] == [[], [["aborted", "requested"]]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["ours", "torchs", "backends"])
 def test_a_block_whose_target_somebody_else_aborts_never_ends_normally(ranks, nccl_backend, how):
     def main(backend, how):

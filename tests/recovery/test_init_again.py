@@ -14,6 +14,7 @@ from support import rank
 from support.launcher import run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("under_torchrun", [True, False])
 def test_after_torchs_own_abort_and_with_fewer_ranks(ranks, under_torchrun):
     def main():
@@ -37,6 +38,7 @@ def test_after_torchs_own_abort_and_with_fewer_ranks(ranks, under_torchrun):
     ).succeed(90)
 
 
+@pytest.mark.slow
 def test_a_restart_on_two_nodes_reads_nothing_of_the_last_attempt(ranks):
     """As under torchrun, whose store stays and whose nodes count restarts differently."""
 

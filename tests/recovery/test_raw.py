@@ -11,6 +11,7 @@ from support import rank
 from support.launcher import NCCL_LOG, RECORDER
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("blocking", [True, False])
 def test_the_work_stops_at_once_and_the_free_waits_for_the_block(raw_ranks, blocking):
     def main(blocking):
@@ -103,6 +104,7 @@ def test_groups_and_communicators_are_aborted_together(ranks, nccl_backend):
     assert job[0].notes == {"outcomes": [["aborted", "grace_expired"]] * 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world", ["nccl", "gloo", None])
 @pytest.mark.parametrize("ending", ["healthy", "stuck", "raises"])
 def test_a_jobs_end_aborts_what_is_left_open(ranks, world, ending):

@@ -16,6 +16,7 @@ from support.launcher import NCCL_LOG, QUIET_WATCHDOG, RECORDER
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.11", reason="release needs torch 2.11")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runner", [None, []], ids=["plain", "runner"])
 def test_the_groups_live_on_and_refuse_collectives_in_between(ranks, nccl_backend, runner):
     def main(backend):
@@ -86,6 +87,7 @@ def test_the_groups_live_on_and_refuse_collectives_in_between(ranks, nccl_backen
         assert process.messages == [], process
 
 
+@pytest.mark.slow
 def test_a_rebuild_names_who_is_missing_and_can_be_tried_again(ranks):
     def main():
         import pytest
@@ -161,6 +163,7 @@ def test_groups_outside_the_registry_and_on_gloo_come_back_too(ranks):
     ranks(main, env=QUIET_WATCHDOG).succeed()
 
 
+@pytest.mark.slow
 def test_stuck_work_is_aborted_and_the_new_backend_has_our_watchdog(ranks, nccl_backend):
     def main(backend):
         from datetime import timedelta
@@ -229,6 +232,7 @@ def test_what_cannot_follow_is_refused_and_nothing_is_touched(ranks):
     ranks(main).succeed()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "codes"), [("ends", [0, 0]), ("raises", [1, 1]), ("SIGTERM", [-15, -15])]
 )
@@ -283,6 +287,7 @@ def test_torchs_own_aborts_of_two_stuck_groups_follow_each_other(ranks, nccl_bac
     assert (log.count("Abort COMPLETE"), log.count("Destroy COMPLETE")) == (4, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["raises", "dies"])
 def test_a_lost_rank_holds_up_only_its_own_groups(ranks, how):
     def main(how):

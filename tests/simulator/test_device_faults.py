@@ -219,6 +219,7 @@ def test_finished_batches_and_past_worlds_are_not_blamed(ranks, nccl_backend):
     ranks(main, backend=nccl_backend, env=RECORDER).succeed()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.16", reason="it has no reconfigurable NCCL groups")
 def test_an_abort_frees_a_reconfigurable_group_that_torch_would_only_revoke(ranks):
     def main():

@@ -18,6 +18,7 @@ placements = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("per_host", ["3", "2", "1"])
 def test_small_operations_move_their_values(ranks, per_host):
     def main():
@@ -72,6 +73,7 @@ def test_events_time_the_wait_for_a_peer(ranks):
     ranks(main).succeed()
 
 
+@pytest.mark.slow
 @placements
 def test_a_send_or_receive_waits_for_its_own_peer_and_no_other(ranks, nccl_backend, env):
     def main(backend):
@@ -113,6 +115,7 @@ def test_a_send_or_receive_waits_for_its_own_peer_and_no_other(ranks, nccl_backe
     ranks(main, size=3, env=env, backend=nccl_backend).succeed()
 
 
+@pytest.mark.slow
 @placements
 def test_two_ranks_that_both_send_first_wait_until_the_abort(ranks, env):
     def main():
@@ -127,6 +130,7 @@ def test_two_ranks_that_both_send_first_wait_until_the_abort(ranks, env):
     ranks(main, env=env).succeed()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("operation", ["all_reduce", "irecv"])
 def test_a_peer_that_dies_on_another_host_gives_a_network_error(ranks, operation):
     def main(operation):
@@ -147,6 +151,7 @@ def test_a_peer_that_dies_on_another_host_gives_a_network_error(ranks, operation
     assert job.codes == [0, -9], job
 
 
+@pytest.mark.slow
 def test_the_exit_waits_for_a_watchdog_that_is_still_logging_the_error(ranks):
     def main():
         class SlowImport:  # The classic watchdog imports this to print a collective's stack.
@@ -187,6 +192,7 @@ print(process.getenv(b"NCCL_HOSTID").decode())
     assert refused.returncode == 2 and "--ranks-per-host: must be" in refused.stderr
 
 
+@pytest.mark.slow
 def test_what_is_not_modelled_is_named_once_and_crashes_nothing(ranks):
     def main():
         import ctypes

@@ -19,6 +19,7 @@ def ranks(launcher_with):
     return launcher_with("torch", "torch._dynamo", "torch.distributed.pipelining")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stuck", [False, True], ids=["healthy", "stuck"])
 @pytest.mark.parametrize("env", [{}, SEPARATE_HOSTS | QUIET_WATCHDOG], ids=["one-host", "hosts"])
 def test_a_pipeline_parallel_job(ranks, env, stuck):
@@ -98,6 +99,7 @@ def gpu_bound_loop(kind, trouble):
 GPU_BOUND = pace(kernel_time=0.03, collective_time=0.05, launch_queue=32) | NCCL_LOG
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ddp", "fsdp2", "pipeline"])
 def test_a_gpu_bound_loop_is_drained_and_destroyed_under_the_runner(ranks, kind):
     job = ranks(gpu_bound_loop, env=GPU_BOUND, runner=[], kind=kind, trouble=None).succeed(120)

@@ -214,6 +214,7 @@ def test_a_network_error_with_everyone_present_blames_nobody():
     assert found(*evidence) == ("network_error", [])
 
 
+@pytest.mark.slow
 def test_a_chain_through_4096_ranks_ends_at_its_start():
     def stage(rank):
         receive = [Operation(0, "recv", peer=rank - 1, age=60)] * bool(rank)

@@ -25,7 +25,7 @@ _SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
 # The others cannot be caught, report a fault, or do not end a process.
-_SIGNALS = ("TERM", "HUP", "INT", "QUIT", "USR1", "USR2", "ALRM", "XCPU")
+SIGNALS = ("TERM", "HUP", "INT", "QUIT", "USR1", "USR2", "ALRM", "XCPU")
 
 
 def plain(text: str) -> str:
@@ -71,7 +71,7 @@ def _signal(name: str, item: object) -> signal.Signals:
     if isinstance(item, bool) or not isinstance(item, int | str):
         raise TypeError(f"{name} must be signals, or their names or numbers, not {quoted(item)}")
     text = item.strip().upper().removeprefix("SIG") if isinstance(item, str) else str(int(item))
-    for short in _SIGNALS:
+    for short in SIGNALS:
         if text in (short, str(int(known := signal.Signals[f"SIG{short}"]))):
             return known
-    raise ValueError(f"{name} can have {', '.join(_SIGNALS)}, but not {quoted(item)}")
+    raise ValueError(f"{name} can have {', '.join(SIGNALS)}, but not {quoted(item)}")

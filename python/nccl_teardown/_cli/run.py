@@ -103,7 +103,9 @@ def _working_directory() -> str:
 
 def _become_main(argv: list[str], first_path: str) -> dict[str, Any]:
     module = ModuleType("__main__")
-    module.__dict__.update(__builtins__=builtins, __annotations__={})
+    module.__dict__.update(__builtins__=builtins)
+    if sys.version_info < (3, 14):
+        module.__dict__.update(__annotations__={})
     ours = sys.modules["__nccl_teardown_main__"] = sys.modules["__main__"]  # It is still running.
     sys.modules["__main__"] = module
     sys.argv = argv

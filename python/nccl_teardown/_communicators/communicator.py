@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import threading
 import warnings
-from typing import Any, NamedTuple
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import _core
 from .._base import arguments
@@ -13,13 +15,13 @@ from .._base.arguments import Budget, Seconds
 from .._base.clock import Clock
 from .._base.stop import Cause
 from .._context import current_context
-from .._errors import NcclError, NcclResult
+from .._errors import NcclError, NcclResult, TeardownError
 from .._report import Report, Result, TextEnum, log_escalations
-from . import owners
+from . import inputs, owners
 from .closing import Closing
 
-UNIQUE_ID_BYTES = 128
-_INT_MAX = 2**31 - 1
+if TYPE_CHECKING:
+    from .teardown import PendingTeardown
 
 
 class Phase(TextEnum):
@@ -55,11 +57,17 @@ class Communicator:
     Any thread may call any method, and none blocks past its `timeout`. Finish enqueueing work on
     the handle before its teardown begins. Collecting an open communicator warns and leaks it. One
     that is made under a guard or the runner is aborted at the end of that job, if it is still open.
+
+    A `with` block destroys it, or aborts it on an exception. If that destroy is not clean, it
+    raises TeardownError. Call `destroy` or `abort` inside the block to choose another deadline.
     """
 
     _native: _core.Communicator
     _library: _core.Library
+    _marks: dict[int, _core.StreamMark]
     _cause: Cause | None = None
+    _entered_by: int | None = None  # The thread that has it in a `with` block.
+    _inner_aborts: tuple[PendingTeardown, ...] = ()  # Which that block's end waits for.
     name: str
 
     def __init__(self) -> None:
@@ -69,6 +77,7 @@ class Communicator:
     def _wrap(cls, native: _core.Communicator, library: _core.Library, name: str) -> Communicator:
         self = object.__new__(cls)
         self._native, self._library, self.name = native, library, name
+        self._marks = {}
         current_context().communicators.add(self)
         return self
 
@@ -78,7 +87,7 @@ class Communicator:
         handle: Any,
         *,
         name: str | None = None,
-        device: int | None = None,
+        device: Any = None,
         library: libraries.Path | None = None,
     ) -> Communicator:
         """Takes over an int, a c_void_p, or a communicator of nccl4py, CuPy, vLLM or SGLang.
@@ -87,11 +96,9 @@ class Communicator:
         only if NCCL no longer tells it, and `library` only if several copies are loaded.
         """
         owner = owners.owner_of(handle)
-        label = _name(name, f"{owner.handle:#x}")
-        if device is not None:
-            device = arguments.integer("device", device, 0, _INT_MAX)
+        label, index = inputs.name(name, f"{owner.handle:#x}"), inputs.device(device)
         bound = libraries.loaded(owner.library if library is None else library)
-        native = _core.Communicator.adopt(bound, owner.handle, device)
+        native = _core.Communicator.adopt(bound, owner.handle, index)
         try:
             owner.disarm()
         except BaseException:
@@ -106,27 +113,23 @@ class Communicator:
         rank: int,
         size: int,
         *,
-        device: int = 0,
+        device: Any = None,
         blocking: bool = False,
         name: str | None = None,
         library: libraries.Path | None = None,
     ) -> Communicator:
         """Starts to join a communicator, and returns before the peers do: see `wait_ready`.
 
+        `device` is an index or a torch.device, and by default the calling thread's current one.
         While it waits for its peers, only a non-blocking communicator can be aborted.
         """
-        if not isinstance(unique_id, bytes | bytearray | memoryview):
-            raise TypeError(f"unique_id must be bytes, not {type(unique_id).__name__}")
-        identity = bytes(unique_id)
-        if len(identity) != UNIQUE_ID_BYTES:
-            raise ValueError(f"unique_id must have {UNIQUE_ID_BYTES} bytes, not {len(identity)}")
-        size = arguments.integer("size", size, 1, _INT_MAX)
+        size = arguments.integer("size", size, 1, inputs.INT_MAX)
         rank = arguments.integer("rank", rank, 0, size - 1)
-        device = arguments.integer("device", device, 0, _INT_MAX)
+        identity, index = inputs.identity(unique_id), inputs.device(device)
         blocking = arguments.flag("blocking", blocking)
-        label = _name(name, f"rank {rank} of {size}")
+        label = inputs.name(name, f"rank {rank} of {size}")
         bound = libraries.load(library)
-        native = _core.Communicator.create(bound, identity, rank, size, device, blocking)
+        native = _core.Communicator.create(bound, identity, rank, size, index, blocking)
         return cls._wrap(native, bound, label)
 
     def wait_ready(self, timeout: Seconds = 60) -> None:
@@ -140,13 +143,17 @@ class Communicator:
             phase, error = self.status()
             if phase in (Phase.CLOSING, Phase.CLOSED):
                 raise RuntimeError(f"{self.name} will not be ready: its teardown has begun")
+            if error.is_error and phase is Phase.INITIALIZING:
+                what = f"{self.name} could not connect on device {self.device}"
+                raise NcclError(what, error, inputs.advice(error))
             if error.is_error:
-                raise NcclError(f"{self.name} is not usable", error)
+                raise NcclError(f"{self.name} is not usable", error, "Abort it")
             return phase is Phase.READY and error is NcclResult.SUCCESS
 
         if not Clock().after(limit).poll(settled):
             raise TimeoutError(
-                f"{self.name} is not ready after {limit:g} s: has every rank joined?"
+                f"{self.name} is not ready after {limit:g} s: has every rank joined? "
+                "Each must call create() with the same unique_id and size, and a rank of its own"
             )
 
     @property
@@ -157,6 +164,32 @@ class Communicator:
         except RuntimeError as error:
             raise RuntimeError(f"{self.name} has no usable handle: {error}") from None
 
+    @property
+    def rank(self) -> int:
+        """This process's place in it. For an adopted handle, see `size`."""
+        return self._membership()[0]
+
+    @property
+    def size(self) -> int:
+        """The number of its ranks. Raises RuntimeError for an adopted handle that has been busy or
+        in error ever since, as NCCL then does not tell."""
+        return self._membership()[1]
+
+    @property
+    def device(self) -> int:
+        """The index of its GPU."""
+        return self._native.device
+
+    def _membership(self) -> tuple[int, int]:
+        if self._native.membership() is None:
+            self.status()
+        if (known := self._native.membership()) is None:
+            raise RuntimeError(
+                f"NCCL does not tell the rank or size of {self.name}, which is busy, in error or "
+                "closed; call wait_ready() first"
+            )
+        return known
+
     def status(self) -> Status:
         """The phase and NCCL's asynchronous error. Any thread may ask, and it never waits.
 
@@ -165,6 +198,24 @@ class Communicator:
         """
         return _statuses[self._native.status()]
 
+    def busy_for(self, stream: Any) -> float:
+        """For how many seconds its work on `stream` has been unfinished, or 0.0 if that is idle.
+
+        `stream` is the one that you give to NCCL: torch's, CuPy's, cuda.core's, or an address. It
+        waits for no work. The time counts from the first call that saw that work, and starts again
+        once that has finished. It raises RuntimeError if the device has an error.
+        """
+        address = inputs.stream(stream)
+        self._native.wait(0)  # Raises if it was inherited across a fork.
+        mark = self._marks.get(address)
+        if mark is None or mark.is_done():
+            mark = _core.StreamMark.record(self._library, self.device, address)
+            if mark is None:
+                self._marks.pop(address, None)
+                return 0.0
+            self._marks[address] = mark
+        return mark.seconds()
+
     def destroy(self, timeout: Seconds = 30, *, grace: Seconds | None = None) -> Result:
         """Lets its work finish and frees it, or aborts it when `grace` runs out."""
         return self._close("destroy", Budget.of(timeout, grace))
@@ -172,6 +223,34 @@ class Communicator:
     def abort(self, timeout: Seconds = 30) -> Result:
         """Discards its work and frees it. Escalates a destroy that is still waiting."""
         return self._close("abort", Budget.of(timeout))
+
+    def __enter__(self) -> Communicator:
+        self._entered_by = threading.get_ident()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        from .teardown import start_teardown  # It imports this module.
+
+        thread, self._entered_by = self._entered_by, None
+        error = None if isinstance(error, GeneratorExit) else arguments.failure(error)
+        waits, self._inner_aborts, own = self._inner_aborts, (), None
+        if self.status().phase in (Phase.INITIALIZING, Phase.READY):
+            own = start_teardown([self], error=error)
+            waits += (own,)
+        # A free waits for the whole device, and so for a stuck one whose block has yet to end.
+        others = () if error is None else current_context().communicators.usable()
+        if outer := next((comm for comm in others if comm._entered_by == thread), None):
+            outer._inner_aborts += waits
+            return
+        for pending in waits:
+            pending.wait()
+        if own is not None and error is None and not (report := own.wait()).clean:
+            raise TeardownError(f"{report.results[0]}; its output must not be used")
 
     def _begin(self, mode: str, error: BaseException | None, grace: float) -> Closing:
         self._cause = self._cause or arguments.cause_to_abort(mode, error)
@@ -210,12 +289,6 @@ class Communicator:
     def __del__(self, warn: Any = warnings.warn) -> None:
         if hasattr(self, "_native") and self._native.disown():
             warn(f"{self!r} was never destroyed or aborted", ResourceWarning, source=self)
-
-
-def _name(name: object, default: str) -> str:
-    if name is not None and not isinstance(name, str):
-        raise TypeError(f"name must be a string, not {name!r}")
-    return default if name is None else name
 
 
 def unique_id(*, library: libraries.Path | None = None) -> bytes:

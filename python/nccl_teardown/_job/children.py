@@ -34,11 +34,14 @@ _STARTERS = (
 _LOADER = "torch.utils.data._utils.worker"
 
 
-class _Sheltered:
+class Sheltered:
     """Takes the place of a child's target, and is pickled with it."""
 
-    def __init__(self, target: Callable[..., object], signals: set[signal.Signals]) -> None:
-        self._target, self._signals, self._rank = target, signals, os.getpid()
+    def __init__(
+        self, target: Callable[..., object], signals: set[signal.Signals], method: str
+    ) -> None:
+        self._target, self.signals, self._rank = target, signals, os.getpid()
+        self._is_ranks_child = method != "forkserver"
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         is_loader = getattr(self._target, "__module__", "") == _LOADER
@@ -51,9 +54,9 @@ class _Sheltered:
         # Leaving the group holds even if the writer sets a handler of its own. Ignoring the signals
         # holds where each process gets them, as under Slurm, and drops any that are pending.
         os.setpgid(0, 0)
-        for number in self._signals:
+        for number in self.signals:
             signal.signal(number, signal.SIG_IGN)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, self._signals)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, self.signals)
 
     def _shelter_loader(self) -> None:
         """The loader ends a worker with SIGTERM, and a program that the worker starts must not
@@ -61,17 +64,22 @@ class _Sheltered:
 
         def set_handlers(original: Function) -> None:
             original()
-            for number in self._signals:
+            for number in self.signals:
                 _core.obey_only(self._rank, number)
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, self._signals)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, self.signals)
 
         handling = sys.modules["torch.utils.data._utils.signal_handling"]
         Patches().wrap(handling, "_set_worker_signal_handlers", set_handlers)
 
+    def _rank_lives(self) -> bool:
+        if self._is_ranks_child:
+            return os.getppid() == self._rank
+        return (parent := multiprocessing.parent_process()) is not None and parent.is_alive()
+
     def _die_with_rank(self, victim: int) -> None:
         # The kernel's own signal for this comes when the starting thread ends, and DCP's soon does.
         listener = local_sockets.listen(f"{WORKER}{victim}") if victim else None
-        while os.getppid() == self._rank:
+        while self._rank_lives():
             time.sleep(timing.LOOK)
             for caller in local_sockets.callers(listener) if listener else ():
                 with caller, contextlib.suppress(OSError):  # Its rank asks where it is.
@@ -84,6 +92,15 @@ def _is_starting_a_writer() -> bool:
     return any(str(frame.f_globals.get("__name__")).startswith(_STARTERS) for frame, _ in frames)
 
 
+def _shelter_fork_server() -> None:
+    """It has no effect on a server that is running already."""
+    from multiprocessing import forkserver
+
+    server: Any = vars(forkserver)["_forkserver"]
+    if (ours := f"{__package__}.fork_server") not in server._preload_modules:
+        forkserver.set_forkserver_preload([*server._preload_modules, ours])
+
+
 class Children:
     """The Exit owns it. Any thread may call, and only `start` blocks, as multiprocessing's does."""
 
@@ -93,27 +110,30 @@ class Children:
     def start(self, original: Function, child: Any, preempting: Iterable[signal.Signals]) -> None:
         """Stands in for BaseProcess.start."""
         method = child._start_method or multiprocessing.get_start_method(allow_none=True)
+        method = method or multiprocessing.get_all_start_methods()[0]
         is_loader = getattr(child._target, "__module__", "") == _LOADER
         is_sheltered = is_loader or (child._target is not None and _is_starting_a_writer())
         signals = set(preempting) if is_loader else {*PREEMPTING, *preempting}
-        if method == "forkserver" or not (is_sheltered and signals):
+        if method == "forkserver":
+            _shelter_fork_server()
+        if not (is_sheltered and signals):
             original(child)
             return
-        if method != "fork" and not is_loader:  # A loader's queues have started it if need be.
+        if method == "spawn" and not is_loader:  # A loader's queues have started it if need be.
             from multiprocessing import resource_tracker  # Importing it registers with atexit.
 
             resource_tracker.ensure_running()  # Starting it would undo the mask.
-        child._target = _Sheltered(child._target, signals)
-        # The child inherits the mask, which covers the seconds that it spends on its imports.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+        child._target = Sheltered(child._target, signals, method)
+        # The child inherits the mask, which covers the seconds that it spends on its imports. A
+        # fork server would pass it on to all its children, so it sets one itself.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, () if method == "forkserver" else signals)
         try:
             original(child)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         if not is_loader:
-            child._popen.terminate = (
-                child._popen.kill
-            )  # Python terminates and joins daemons at exit.
+            # Python terminates and joins daemons at exit.
+            child._popen.terminate = child._popen.kill
         (self._loaders if is_loader else self._writers).add(child)
 
     def kill_writers(self) -> None:

@@ -13,6 +13,7 @@ from .._base import interpreter, timing
 from .._base.patching import Function
 from .._diagnosis import errors
 from .._errors import PeerFailedError, TeardownError
+from .._report import Report
 from .._teardown.request import Request
 from .current import current
 from .ending import end_for_caller
@@ -45,7 +46,7 @@ def tear_down_groups(
     within: float = timing.FOREVER,
     alone: bool = False,
     is_restart: bool = False,
-) -> None:
+) -> Report:
     """Raises if the program must not go on with what it has. `is_restart` is for a caller that has
     a deadline of its own, and expects work to be lost."""
     options, handled = process.options or Options(), interpreter.handled_failure()
@@ -87,6 +88,7 @@ def tear_down_groups(
         raise TeardownError(f"{ending.discarded}, so its output must not be used")
     if ending.discarded:
         process.exit.note_discarded(ending.discarded, is_restart=not can_raise)
+    return ending.report
 
 
 def _is_called_by_torch(process: Process) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 from .._base import timing
 from .._base.clock import Clock, Latch
+from .._errors import TeardownError
 from . import calls, graphs, registries, slots, stand_in, stores
 from .blueprint import Blueprint, Identity
 from .registries import Backend, Group, Store, c10d, native
@@ -158,7 +159,12 @@ def reset_wrappers(groups: list[Group]) -> None:
         if getattr(model, "process_group", None) in groups:
             model._update_process_group(model.process_group)
     sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", object)
-    for model in graphs.instances_of(sharded) if hasattr(sharded, "reset_iter_state") else ():
+    for model in graphs.instances_of(sharded) if sharded is not object else ():
         state = model._get_fsdp_state()
         if state._is_root and state._state_ctx.post_backward_final_callback_queued:
+            if not hasattr(model, "reset_iter_state"):
+                raise TeardownError(
+                    "a backward pass of FSDP2 was cut short, and before torch 2.14 its gradients "
+                    "are wrong from then on; make the model again"
+                )
             model.reset_iter_state()

@@ -21,7 +21,7 @@ from .._job.current import current
 from .._job.options import DEFAULT, Options
 from .._job.save import Hook, Save
 from .._job.saving import add_save
-from .._report import Reason
+from .._report import Reason, Report
 from .._world.world import World
 from . import _install
 
@@ -42,7 +42,10 @@ def install(
     wake_proxies: bool = DEFAULT.off,
     keep_watchdog: bool = DEFAULT.off,
 ) -> None:
-    """`nccl_teardown.install`, plus Megatron's own ends. A second call only changes the options."""
+    """`nccl_teardown.install`, plus Megatron's own ends. A second call only changes the options.
+
+    `destroy_model_parallel` then returns its Report, under whatever name you have imported it.
+    """
     options = Options.checked(
         teardown_timeout=teardown_timeout,
         peer_timeout=peer_timeout,
@@ -55,11 +58,13 @@ def install(
 def _attach(patches: Patches) -> None:
     state = _install.framework(_STATE, "install nccl-teardown's `megatron` extra")
     attachment_point(state, _GROUPS)
-    patches.wrap(state, "destroy_model_parallel", _destroy_model_parallel)
+    patches.intercept(attachment_point(state, "destroy_model_parallel"), _destroy_model_parallel)
     patches.when_imported_from(
         "megatron.training",
         "training",
-        lambda training: patches.wrap(training, "pretrain", _install.guarded),
+        lambda training: patches.intercept(
+            attachment_point(training, "pretrain"), _install.guarded
+        ),
     )
     for name in _SAVE_QUEUES:
         patches.when_imported(name, functools.partial(_attach_to_saves, patches))
@@ -127,12 +132,12 @@ class _Barrier:
             self._peers.leave_subgroups(self._agreement, self._clock.never())
 
 
-def _destroy_model_parallel(original: Function) -> None:
+def _destroy_model_parallel(original: Function) -> Report:
     process = current()
     world, clock = process.world(), process.clock
     if world is None:
         original()
-        return
+        return Report()
     options, from_side = process.options or Options(), process.is_side_thread()
     limit = min(options.teardown_timeout, timing.MEGATRON_RESTART if from_side else timing.FOREVER)
     if not from_side:
@@ -163,7 +168,7 @@ def _destroy_model_parallel(original: Function) -> None:
         error = error or TimeoutError("Megatron's teardown callbacks are stuck")
     elif reset.error is not None:
         raise reset.error  # Megatron keeps its groups when a callback refuses.
-    patched_destroy.tear_down_groups(
+    report = patched_destroy.tear_down_groups(
         process, groups, error=error, within=deadline.remaining(), is_restart=from_side
     )
     # A reset that went on later would clear the state of the next initialize_model_parallel.
@@ -173,3 +178,4 @@ def _destroy_model_parallel(original: Function) -> None:
         raise reset.error
     # This cache belongs to a thread, and the reset has cleared only its own.
     getattr(state, "_clear_dtensor_sharding_cache", lambda: None)()
+    return report

@@ -6,7 +6,7 @@ from typing import Any
 
 from .._base import interpreter
 from .._base.arguments import Seconds
-from .._base.patching import Function, Patches
+from .._base.patching import Function, Patches, attachment_point
 from .._job import patched_destroy
 from .._job.attachment import install_with, uninstall
 from .._job.current import current
@@ -35,7 +35,7 @@ def install(
 
 def _attach(patches: Patches) -> None:
     module = _install.framework("megatron.bridge.training.pretrain", "install megatron-bridge")
-    patches.wrap(module, "pretrain", _pretrain)
+    patches.intercept(attachment_point(module, "pretrain"), _pretrain)
     patches.wrap(module, "_cleanup_after_pretrain_failure", _clean_up)
     patches.wrap(module, "_maybe_destroy_process_group", _destroy_world)
 
