@@ -39,8 +39,8 @@ struct StreamMark::Calls {
   const DeviceApi& device;
   void* library;
   bool isHip;
-  int (*exchangeMode)(int*) =
-      find("cuThreadExchangeStreamCaptureMode", "hipThreadExchangeStreamCaptureMode");
+  int (*exchangeMode)(int*) = find("cuThreadExchangeStreamCaptureMode",
+                                   "hipThreadExchangeStreamCaptureMode");
   int (*isCapturing)(void*, int*) = find("cuStreamIsCapturing", "hipStreamIsCapturing");
   int (*queryStream)(void*) = find("cuStreamQuery", "hipStreamQuery");
   int (*create)(void**, unsigned) = find("cuEventCreate", "hipEventCreateWithFlags");

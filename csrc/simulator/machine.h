@@ -1,4 +1,4 @@
-// Eight CUDA devices made of host memory and threads. docs/simulator.md says what is modelled.
+// Eight CUDA devices made of host memory and threads. See docs/contributors/simulator.md.
 //
 // The entry points restate CUDA's ABI with plain types, so no CUDA header is needed. An entry point
 // leaves out the trailing parameters that it ignores, which the C calling convention allows.

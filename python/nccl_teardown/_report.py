@@ -45,7 +45,7 @@ class TextEnum(str, enum.Enum):
 
 
 class Outcome(TextEnum):
-    """What became of a communicator or a group. docs/outcomes.md explains each."""
+    """What became of a communicator or a group. docs/teardown.md explains each."""
 
     DESTROYED = "destroyed"
     ABORTED = "aborted"

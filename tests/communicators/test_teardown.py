@@ -140,6 +140,7 @@ def test_abort_escalates_a_destroy_that_is_still_waiting(raw_ranks, blocking):
     assert job[0].code == 0, job
 
 
+@pytest.mark.slow
 @both_modes
 def test_ctrl_c_ends_the_wait_but_not_the_teardown(raw_ranks, blocking):
     def main(blocking):
@@ -162,6 +163,7 @@ def test_ctrl_c_ends_the_wait_but_not_the_teardown(raw_ranks, blocking):
     assert job[0].code == 0, job
 
 
+@pytest.mark.slow
 @both_modes
 @pytest.mark.parametrize("code", [0, 3])
 def test_the_process_exits_with_its_own_code_past_an_abandoned_worker(raw_ranks, blocking, code):

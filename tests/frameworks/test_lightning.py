@@ -136,6 +136,7 @@ def test_a_forked_rank_that_fails_does_not_wait_for_its_peers(launcher_with):
     assert "ZeroDivisionError" in job[0].err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["callback", "runner-too"])
 def test_a_rank_that_fails_with_stuck_work_aborts_only_after_lightnings_hooks(launcher_with, case):
     def main(set_up):

@@ -88,6 +88,7 @@ def test_it_returns_with_a_stuck_tensor_parallel_collective(ranks, caller):
     assert job.codes == [int(caller == "main"), 0] and "aborted" in job[0].err, job
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not IS_RECENT, reason="megatron-core 0.16 has no teardown callbacks")
 def test_a_callback_may_wait_for_a_late_rank_and_the_callers_own_cache_is_cleared(ranks):
     def main():
@@ -171,6 +172,7 @@ def test_an_async_save_is_finalized_first(ranks):
     ranks(main, install=INSTALL).succeed(200)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not IS_RECENT, reason="megatron-core 0.16 does not ship megatron.training")
 @pytest.mark.parametrize("code", [0, 1], ids=["planned-exit", "failure"])
 def test_the_end_of_pretrain_tears_down_the_world(ranks, code):

@@ -34,6 +34,7 @@ def test_a_healthy_world_is_freed_without_a_word(ranks, nccl_backend, eager, mod
         assert process.err == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stock", ["destroy_process_group", "_abort_process_group"])
 def test_stock_torch_hangs_on_stuck_groups(ranks, nccl_backend, stock):
     def main(backend, stock):
@@ -84,6 +85,7 @@ def test_each_group_gets_its_own_mode(ranks, nccl_backend):
     assert second.notes["outcomes"] == [DESTROYED, ABORTED, DESTROYED]
 
 
+@pytest.mark.slow
 def test_subgroups_go_and_the_world_stays_usable(ranks, nccl_backend):
     def main(backend):
         _, a, b, c = rank.init(backend, 3)
@@ -127,6 +129,7 @@ def test_groups_from_split_group_and_device_mesh(ranks):
     ranks(main, size=4).succeed(120)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stuck", ["", "gloo", "nccl"])
 def test_a_group_with_two_backends(ranks, stuck):
     def main(stuck):
@@ -141,6 +144,7 @@ def test_a_group_with_two_backends(ranks, stuck):
     ranks(main, stuck=stuck).succeed()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ddp", "ours"),
     [(False, False), (False, True), (True, True)],

@@ -52,6 +52,7 @@ def hang_in_a_loader():
     torch.cuda.synchronize()
 
 
+@pytest.mark.slow
 def test_a_hung_rank_is_named_once_in_the_log_and_by_every_node_and_explain(torchruns):
     variables = RECORDER | {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}
     job = torchruns(hang_in_a_loader, [1, 2], runner=["--report-dir=reports"], env=variables).wait()
@@ -81,6 +82,7 @@ def test_with_the_recorder_off_it_says_less_and_says_so(ranks, explain):
     assert found["culprits"] == [2] and "flight recorder was off" in found["summary"], found
 
 
+@pytest.mark.slow
 def test_the_explicit_call_has_a_diagnosis_with_no_guard(ranks, nccl_backend):
     def main(backend):
         from torch.distributed.device_mesh import init_device_mesh

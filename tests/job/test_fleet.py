@@ -49,6 +49,7 @@ assert "nccl_teardown" in sys.modules and os.listdir("/proc/self/task") == threa
     assert result.returncode == 0 and result.stderr.count("has no effect") == 1, result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "code"), [("raise SystemExit(7)", 7), ("sys.exit(7)", 7), ("sys.exit()", 0)]
 )

@@ -95,6 +95,7 @@ def test_the_main_thread_never_goes_on_with_an_aborted_collective(ranks, failing
     assert "went_on" not in peer.notes and ("flushed" in peer.notes) == (action == "exit")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["install", "guard", "subgroup"])
 def test_a_patched_destroy_does_not_return_garbage_after_a_peer_failed(ranks, case):
     def main(case):
@@ -166,6 +167,7 @@ def test_a_dead_rank_is_not_waited_for_as_though_it_were_late(ranks, fault):
         assert peer.code == 0 and "peer_missing: rank 1" in peer.err, job
 
 
+@pytest.mark.slow
 def test_a_late_rank_that_holds_the_gil_is_not_taken_for_dead(ranks):
     def main():
         import ctypes

@@ -81,6 +81,7 @@ def test_hang_timeout_ends_the_job_after_its_save(ranks, holds_gil):
     assert (explained(job).kind, explained(job).culprits) == ("hung", [1])
 
 
+@pytest.mark.slow
 def test_a_victim_that_holds_the_gil_is_not_blamed(torchruns):
     flags = ["--report-dir=."]
     job = torchruns(rank_1_is_late, [3], runner=flags, env=QUIET, holds_gil=True, timeout=3).wait()

@@ -181,6 +181,7 @@ def test_where_the_highest_code_counts_a_signalled_peer_does_not_hide_it(ranks, 
     assert job.wait().codes == codes, job
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "env", "warned"),
     [

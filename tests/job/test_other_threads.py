@@ -31,6 +31,7 @@ def test_a_thread_that_has_yet_to_join_is_no_cycle(ranks, daemon):
     ranks(main, runner=[], daemon=daemon).succeed()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("work", ["thread", "device"])
 def test_work_beside_a_peers_failure_is_not_cut_off(ranks, work):
     def main(work):

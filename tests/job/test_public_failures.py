@@ -67,6 +67,7 @@ def test_the_last_rank_finishes_although_it_is_later_than_the_timeout(ranks, run
     assert runner is None or job[0].err == job[1].err == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fail", [[], ["--fail"]], ids=["success", "error"])
 @pytest.mark.parametrize("fixed", [[], ["--fixed"]], ids=["stock", "ours"])
 def test_a_trainers_cleanup_destroys_the_groups(ranks, fail, fixed):

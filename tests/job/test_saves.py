@@ -57,6 +57,7 @@ def savers(launcher_with):
     return launcher_with("torch", "torch.distributed.checkpoint")
 
 
+@pytest.mark.slow
 @shares_dcp
 def test_stock_torch_loses_an_async_save_and_exits_0(savers):
     job = savers(save, how="stock", fault=None).wait()

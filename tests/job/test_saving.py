@@ -15,6 +15,7 @@ from support import rank
 SHORT = ["--preempt-timeout=1.5"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runner", [None, SHORT], ids=["alone", "runner"])
 @pytest.mark.parametrize("handler", [False, True], ids=["no handler", "handler"])
 def test_sigterm_waits_for_the_save_and_then_comes(raw_ranks, runner, handler):
@@ -128,6 +129,7 @@ def test_a_collective_that_a_finished_rank_never_joins_ends_the_job(ranks):
     assert "rank 0 finished without joining collective 2" in job[1].err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("marked", [False, True], ids=["own work", "saving"])
 def test_after_a_peers_failure_work_gets_peer_timeout_and_a_save_its_own(ranks, marked):
     def main(marked):

@@ -70,6 +70,7 @@ def test_it_ends_the_wait_for_a_late_peer(ranks, runner):
     assert terminate(job, "waiting") < 7 and job[0].code == -15, job
 
 
+@pytest.mark.slow
 @guard_and_runner
 def test_a_save_that_does_not_fit_is_cut_off_and_named(raw_ranks, runner):
     def main():
@@ -182,6 +183,7 @@ def test_a_signal_inside_logging_keeps_no_lock_from_the_hooks(raw_ranks):
     assert (process.code, set(process.notes)) == (-15, {"step", "flushed"}), process
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", ["flag", "variable", "guard"])
 def test_a_handler_that_returns_is_never_overruled(raw_ranks, limit):
     def main():

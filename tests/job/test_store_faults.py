@@ -51,6 +51,7 @@ def test_a_failure_is_heard_after_that(ranks, proxy):
     assert "rank 0 failed: ValueError" in job[1].err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["close", "freeze"])
 def test_a_store_that_is_gone_or_frozen_costs_one_line(ranks, proxy, fault):
     job = when_ready(ranks(until_told, env=proxy.variables, runner=[]), getattr(proxy, fault))
@@ -151,6 +152,7 @@ def test_a_rank_keeps_one_connection_through_a_subgroups_end_and_a_late_peer(ran
     assert proxy.accepted == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["auto", "abort"])
 def test_worlds_that_come_and_go_leave_no_keys(ranks, pytestconfig, mode):
     def main(mode, worlds):

@@ -106,6 +106,7 @@ def test_what_is_gone_is_not_freed_again_and_what_cannot_be_freed_is_not_clean(r
         assert process.frees == ["Destroy"] * 4
 
 
+@pytest.mark.slow
 def test_a_mesh_stands_for_its_groups_and_dtensor_forgets_it(ranks):
     def main():
         from torch.distributed.device_mesh import init_device_mesh

@@ -178,6 +178,7 @@ def test_nested_blocks_and_threads(ranks, nccl_backend):
     assert sorted(job[0].frees) == ["Abort"] * 7 + ["Destroy"]
 
 
+@pytest.mark.slow
 def test_the_blocks_own_exception_goes_on_and_aborts_only_stuck_work(ranks):
     def main():
         import pytest

@@ -41,6 +41,7 @@ def test_the_work_stops_at_once_and_the_free_waits_for_the_block(raw_ranks, bloc
     assert notes["held"] == notes["can_hold"]
 
 
+@pytest.mark.slow
 def test_finishing_and_expiring_are_settled_once(raw_ranks):
     def main():
         import concurrent.futures
@@ -85,6 +86,7 @@ def test_a_driver_with_no_context_events_still_waits_for_the_work(raw_ranks):
     assert [process.notes for process in raw_ranks(main).succeed()] == [{"released": True}] * 2
 
 
+@pytest.mark.slow
 def test_groups_and_communicators_are_aborted_together(ranks, nccl_backend):
     def main(backend):
         _, link = rank.init(backend, 1)
@@ -136,6 +138,7 @@ def test_a_jobs_end_aborts_what_is_left_open(ranks, world, ending):
     assert len(job[0].frees) == 1 + (world == "nccl")
 
 
+@pytest.mark.slow
 def test_a_communicator_from_before_the_guard_is_left_alone_unless_it_is_in_the_way(ranks):
     def main():
         import contextlib

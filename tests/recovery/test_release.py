@@ -140,6 +140,7 @@ def test_the_manuals_link_is_rebuilt_with_a_rank_outside_it(ranks, nccl_backend)
     assert [len(process.messages) for process in job.succeed()] == [1, 0, 1], job
 
 
+@pytest.mark.slow
 def test_groups_outside_the_registry_and_on_gloo_come_back_too(ranks):
     def main():
         import pytest
@@ -187,6 +188,7 @@ def test_stuck_work_is_aborted_and_the_new_backend_has_our_watchdog(ranks, nccl_
     assert any("diagnosis: rank 1" in p.err and "idle" in p.err for p in job), job
 
 
+@pytest.mark.slow
 def test_what_cannot_follow_is_refused_and_nothing_is_touched(ranks):
     def main():
         import pytest
@@ -265,6 +267,7 @@ def test_a_teardown_on_another_thread_waits_for_a_release_and_then_ends_the_grou
         assert process.notes == {"released": True} and process.frees == ["Destroy"] * 2
 
 
+@pytest.mark.slow
 def test_torchs_own_aborts_of_two_stuck_groups_follow_each_other(ranks, nccl_backend):
     def main(backend):
         world, *groups = rank.init(backend, 3)
@@ -309,6 +312,7 @@ def test_a_lost_rank_holds_up_only_its_own_groups(ranks, how):
     assert [job.wait_for_note("sum", index) for index in (0, 1)] == [2, 2]
 
 
+@pytest.mark.slow
 def test_groups_with_torchs_debug_wrapper_connect_together(ranks):
     def main():
         dist.set_debug_level(dist.DebugLevel.DETAIL)

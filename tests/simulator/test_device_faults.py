@@ -197,6 +197,7 @@ def test_a_free_that_ends_after_the_deadline_is_not_logged_as_if_it_had_been_in_
     assert "abandoned" in first and later and all("after the deadline" in line for line in later)
 
 
+@pytest.mark.slow
 def test_finished_batches_and_past_worlds_are_not_blamed(ranks, nccl_backend):
     def main(backend):
         from nccl_teardown._job.current import current
@@ -237,6 +238,7 @@ def test_an_abort_frees_a_reconfigurable_group_that_torch_would_only_revoke(rank
     ranks(main).succeed()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "order"), [("destroy", "pool"), ("abort", "free")])
 def test_nvshmems_pool_is_released_in_torchs_order(ranks, mode, order):
     """With a stand-in for NVSHMEM."""

@@ -55,6 +55,7 @@ def test_small_operations_move_their_values(ranks, per_host):
     assert "not modelled" not in output
 
 
+@pytest.mark.slow
 def test_events_time_the_wait_for_a_peer(ranks):
     def main():
         rank.init("nccl")

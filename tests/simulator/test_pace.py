@@ -24,6 +24,7 @@ def test_with_no_switch_a_kernel_has_ended_when_its_launch_returns(ranks):
     ranks(main, size=1).succeed()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("work", ["kernel", "matmul", "graph"])
 def test_the_host_runs_ahead_of_timed_work(ranks, work):
     def main(work):
@@ -67,6 +68,7 @@ def test_an_abort_ends_a_timed_collective(ranks):
     ranks(main).succeed()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gil", ["held", "released"])
 def test_a_launch_blocks_while_the_queue_is_full(ranks, gil):
     def main(gil):

@@ -69,14 +69,14 @@ class Ending:
 
 def last_error(text):
     text = re.sub(r"(?m)^(\[rank\d+\]: )+", "", text)
-    # docs/plain-torch.md allows this line of the log, whose traceback is no error.
+    # The manual allows this line of the log, whose traceback is no error.
     text = re.sub(r"while handling this exception.*\n(?:Traceback .*\n|[ \t].*\n)+", "", text)
     found = re.findall(r"(?m)^Traceback .*\n(?:[ \t].*\n)+(.*)", text)
     return found[-1] if found else None
 
 
 def differences(plain, ours, way=""):
-    """Only those that docs/plain-torch.md does not allow."""
+    """Only those that docs/jobs.md does not allow."""
     if None in ours.codes:
         return [f"it did not end: {ours.codes}"]
     if way == "observe" and plain.codes != ours.codes:

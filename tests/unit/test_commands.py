@@ -35,6 +35,7 @@ def test_doctor_names_the_library_and_the_settings():
     assert found["nccl"]["version"] in text and found["torch"]["version"] in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "code", "text"),
     [
@@ -52,6 +53,7 @@ def test_simulate(arguments, code, text):
     assert result.returncode == code and text in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("heading", ["Raw communicators", "Process groups"])
 def test_the_readmes_examples_run(ranks, tmp_path, heading):
     script = tmp_path / "example.py"

@@ -10,7 +10,6 @@ import nccl_teardown as nt
 from nccl_teardown._cli.run import OPTIONS
 from support.launcher import ROOT
 
-PAGES = sorted(ROOT.glob("docs/*.md"))
 TREES = [ast.parse(file.read_text()) for file in Path(nt.__file__).parent.rglob("*.py")]
 NODES = [node for tree in TREES for node in ast.walk(tree)]
 
@@ -34,7 +33,7 @@ def anchors(file):
 
 def test_every_link_leads_somewhere():
     broken = []
-    for file in (*PAGES, *ROOT.glob("*.md")):
+    for file in (*ROOT.glob("docs/**/*.md"), *ROOT.glob("*.md"), *ROOT.glob("benchmarks/*.md")):
         for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", file.read_text()):
             target = file.parent / path if path else file
             if not target.exists() or (anchor and anchor not in anchors(target)):
@@ -42,9 +41,17 @@ def test_every_link_leads_somewhere():
     assert broken == []
 
 
-def test_the_readme_lists_every_page():
-    readme = (ROOT / "README.md").read_text()
-    assert [file.name for file in PAGES if f"(docs/{file.name})" not in readme] == []
+@pytest.mark.parametrize(
+    ("index", "folder"), [("README.md", "docs"), ("CONTRIBUTING.md", "docs/contributors")]
+)
+def test_every_page_is_listed(index, folder):
+    text, pages = (ROOT / index).read_text(), list(ROOT.glob(f"{folder}/*.md"))
+    assert pages and [file.name for file in pages if f"({folder}/{file.name})" not in text] == []
+
+
+def test_the_version_is_the_same_everywhere():
+    assert f'\nversion = "{nt.__version__}"' in (ROOT / "pyproject.toml").read_text()
+    assert f"\n## {nt.__version__}\n" in (ROOT / "CHANGELOG.md").read_text()
 
 
 def test_every_option_reason_and_kind_is_explained():

@@ -35,6 +35,7 @@ def test_comes_too_late():
 """
 
 
+@pytest.mark.slow
 def test_each_check_has_a_limit_and_the_report_is_whole_after_each(tmp_path, monkeypatch):
     for folder in ("out", "mine"):
         (tmp_path / folder).mkdir()

@@ -14,7 +14,7 @@ from .._report import Reason
 from .client import StoreClient
 from .messages import Action, Message, News
 
-# The names of keys that more than one module uses. CONTRIBUTING.md lists all keys.
+# The names of keys that more than one module uses. docs/contributors/store.md lists all keys.
 WORLD = "world"
 WORLD_VERDICT = f"{WORLD}/verdict"
 EXPECTED = "expected"
