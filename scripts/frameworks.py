@@ -63,7 +63,11 @@ CHECKS = {
     "megatron-0.16": ("3.11", _oldest_megatron),
     "nemo": _check(["nemo-toolkit[asr]==3.0.0"], "tests/frameworks/test_lightning.py", "nemo"),
     "bridge": _check(_BRIDGE_NEEDS.split(), _RECIPES, "bridge", ["megatron-bridge==0.8.0"]),
-    "megatron": _check(["megatron-core"], f"{_HERE}/test_megatron_training.py", "megatron"),
+    "megatron": _check(
+        ["megatron-core", "pyyaml"],
+        f"{_HERE}/test_megatron_training.py {_HERE}/test_megatron_pretrain.py",
+        "megatron",
+    ),
     "torchtitan": _check(["torchtitan==0.4.0"], f"{_HERE}/test_torchtitan.py", "torchtitan"),
     "hydra": _check(["hydra-core"], f"{_HERE}/test_wrappers.py", "hydra"),
     "deepspeed": _check(["deepspeed"], _LAUNCHERS, "deepspeed", isolated=True),
