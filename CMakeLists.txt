@@ -32,3 +32,7 @@ set_target_properties(cuda nvidia-ml PROPERTIES SUFFIX ".so.1")
 target_link_options(cuda PRIVATE -Wl,-Bsymbolic)
 target_link_libraries(cuda PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 install(TARGETS cuda nvidia-ml DESTINATION nccl_teardown/_simulated_device)
+# For -lcuda, which older versions of Triton use. A wheel cannot hold a symbolic link.
+file(WRITE ${CMAKE_BINARY_DIR}/libcuda.ld "INPUT(libcuda.so.1)\n")
+install(FILES ${CMAKE_BINARY_DIR}/libcuda.ld RENAME libcuda.so
+        DESTINATION nccl_teardown/_simulated_device)

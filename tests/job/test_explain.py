@@ -76,7 +76,8 @@ def test_a_hung_rank_is_named_once_in_the_log_and_by_every_node_and_explain(torc
 
 @pytest.mark.slow
 def test_with_the_recorder_off_it_says_less_and_says_so(ranks, explain):
-    variables = {"TORCH_FR_BUFFER_SIZE": "0", "TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}
+    names = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_NCCL_DUMP_ON_TIMEOUT")
+    variables = dict.fromkeys(names, "0")
     flags = ["--report-dir=.", "--preempt-timeout=1"]
     found = explain(ranks(hang_in_a_loader, size=3, runner=flags, env=variables).wait().folder)
     assert found["culprits"] == [2] and "flight recorder was off" in found["summary"], found
@@ -258,6 +259,23 @@ def test_a_killed_rank_never_shows_the_last_runs_report_and_a_restart_keeps_it(
     assert (first["job"], first["attempt"], first["exit_code"]) == ("job-7", 0, 1)
     assert first["host"] and first["time"] and 'raise ValueError("bad batch")' in first["traceback"]
     assert explain(folder / "attempts/1")["culprits"] == [1]
+
+
+def test_a_spawned_child_that_imports_the_script_again_leaves_the_ranks_report(ranks, tmp_path):
+    script, folder = tmp_path / "train.py", tmp_path / "reports"
+    script.write_text(
+        "import multiprocessing, nccl_teardown as nt\n"
+        "nt.install()\n"
+        "if __name__ == '__main__':\n"
+        "    import torch.distributed as dist\n"
+        "    dist.init_process_group('gloo')\n"
+        "    child = multiprocessing.get_context('spawn').Process(target=print)\n"
+        "    child.start()\n"
+        "    child.join(60)\n"
+    )
+    variables = {"NCCL_TEARDOWN_REPORT_DIR": str(folder)}
+    (process,) = ranks(script, size=1, runner=[], env=variables).succeed()
+    assert [json.loads(f.read_text())["pid"] for f in folder.rglob("*.json")] == [process.pid]
 
 
 def test_reports_from_before_diagnoses_are_explained(tmp_path, explain):

@@ -31,7 +31,7 @@ NCCL_LOG = {
     "NCCL_DEBUG_SUBSYS": "INIT,DESTROY",
     "NCCL_DEBUG_FILE": "{rank}.nccl",
 }
-# torch 2.7 has its flight recorder off by default.
+# torch 2.7 has its flight recorder off by default, and only a guard or install() turns it on.
 RECORDER = {"TORCH_NCCL_TRACE_BUFFER_SIZE": "2000"}
 # Into the rank's folder, where torch would write to the home directory.
 DUMPS = {"TORCH_FR_DUMP_TEMP_FILE": "trace_"}

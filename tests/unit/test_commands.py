@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from support import docs
 from support.launcher import run
 
 COMMAND = Path(sys.executable).with_name("nccl-teardown")
@@ -51,12 +50,3 @@ def test_doctor_names_the_library_and_the_settings():
 def test_simulate(arguments, code, text):
     result = run(COMMAND, "simulate", *arguments)
     assert result.returncode == code and text in result.stderr
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("heading", ["Raw communicators", "Process groups"])
-def test_the_readmes_examples_run(ranks, tmp_path, heading):
-    script = tmp_path / "example.py"
-    script.write_text(docs.example(heading, "README.md"))
-    job = ranks(script, size=1 if heading == "Raw communicators" else 2).succeed()
-    assert "destroyed" in job[0].out and job[0].err == ""

@@ -1,4 +1,4 @@
-"""Every code block of the manual runs: here on the simulated device, or in the test that is named."""
+"""Every code block of the manual runs: here on the simulated device, or in the named test."""
 
 import os
 import re
@@ -38,7 +38,8 @@ PYTHON = {
     "api: API reference": ("", "'guard' in nt.__all__"),
     "jobs: Jobs": ("", "job.report.clean and not dist.is_initialized()"),
     "saves: Your own saves": (
-        "rank.init(); os.chdir(tempfile.mkdtemp(dir='.')); state = [1]; upload = torch.load\n"
+        "rank.init(); os.chdir(tempfile.mkdtemp(dir='.')); state = [1]\n"
+        "upload = lambda path: (time.sleep(1), torch.load(path))\n"
         "pool = concurrent.futures.ThreadPoolExecutor(); write_final_model = train",
         "[hook.status for hook in nt.destroy_process_group().hooks] == ['finished'] * 2",
     ),

@@ -62,7 +62,9 @@ def without_gc() -> Iterator[None]:
 
 def is_multiprocessing_child() -> bool:
     """Such a child, if it was forked, leaves through os._exit, past every atexit handler."""
-    return multiprocessing.parent_process() is not None
+    # One that was spawned has no parent yet while it imports the program's main module again.
+    is_importing = getattr(multiprocessing.current_process(), "_inheriting", False)
+    return is_importing or multiprocessing.parent_process() is not None
 
 
 def is_programs_code(variables: dict[str, Any]) -> bool:

@@ -130,6 +130,11 @@ def is_non_member(value: object) -> bool:
     )
 
 
+def records_by_default() -> bool:
+    """From torch 2.8, whose flight recorder also covers Gloo."""
+    return hasattr(native(), "_dump_fr_trace_json")
+
+
 def records_gloo_sends() -> bool:
     """From the version whose flight recorder is a hook on every backend."""
     return hasattr(native(), "_dump_fr_trace_file")

@@ -18,6 +18,7 @@ from .._base.stop import Cause
 from .._errors import one_line
 from .._report import Reason
 from . import registries
+from .flight_recorder import finished_counts
 from .libraries import gpu_library
 from .registries import Backend, Group
 from .target import Kind
@@ -27,6 +28,8 @@ _QUIET = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_RETHROW_CUDA_ERROR
 # After any rank's error on any group, the classic backend's heartbeat monitor kills every rank of
 # the world.
 _NO_MONITOR = {"TORCH_NCCL_ENABLE_MONITORING": "0"}
+# The default from torch 2.8. Only the records prove that work is queued behind stuck work.
+_RECORDER = {"TORCH_NCCL_TRACE_BUFFER_SIZE": "2000"}
 _CLASSIC_THREAD = "pt_nccl_watchdg"
 _TRUE = ("1", "y", "yes", "t", "true")
 
@@ -160,6 +163,8 @@ class Watchdogs:
         backend that the program makes by itself, would be left with no watchdog at all. Gives the
         threads that make a group meanwhile."""
         quiet, makers = _QUIET | (_NO_MONITOR if _longest_silence() else {}), set[int]()
+        if starts_recorder := not registries.records_by_default():
+            quiet |= {name: os.environ.get(name, size) for name, size in _RECORDER.items()}
         try:
             with self._lock:
                 for other in self._makers:
@@ -168,12 +173,15 @@ class Watchdogs:
                 for listed in self._makers:
                     listed.add(threading.get_ident())
                 _core.replace_variables({**quiet})
+            if starts_recorder:  # It reads its variable when it is first used.
+                finished_counts(nccl=True)
             yield makers
         finally:
             with self._lock:
                 self._makers = [other for other in self._makers if other is not makers]
                 if not self._makers:
-                    _core.replace_variables({n: os.environ.get(n) for n in _QUIET | _NO_MONITOR})
+                    names = _QUIET | _NO_MONITOR | _RECORDER
+                    _core.replace_variables({name: os.environ.get(name) for name in names})
 
     def make_quietly(self, make: Callable[[], Any]) -> tuple[Any, list[QuietBackend]]:
         """Calls `make()`, which gives a group, or a tuple that begins with one. Returns that, and
