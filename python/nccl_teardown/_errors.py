@@ -11,7 +11,10 @@ DEAD_CONTEXT = "the CUDA context is dead, so its memory stays until the process 
 
 
 class NcclResult(enum.IntEnum):
-    """An ncclResult_t. A code that is not listed here becomes `UNKNOWN_<code>`."""
+    """An ncclResult_t. A code that is not listed here becomes `UNKNOWN_<code>`.
+
+    Its `is_error` is false for SUCCESS and IN_PROGRESS.
+    """
 
     SUCCESS = 0
     UNHANDLED_CUDA_ERROR = 1

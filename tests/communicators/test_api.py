@@ -98,21 +98,24 @@ def test_a_block_destroys_or_on_an_exception_aborts(raw_ranks, leaving):
         assert process.notes == {"outcome": "aborted" if leaving == "1 / 0" else "destroyed"}
 
 
-def test_an_exception_frees_nested_blocks_that_are_all_stuck(raw_ranks):
-    def main():
+@pytest.mark.parametrize("raises", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_nested_blocks_that_are_all_stuck_are_freed(raw_ranks, raises):
+    def main(raises):
         import pytest
 
         me = rank.raw()
         before = rank.live_blocks()
-        with pytest.raises(KeyError), me.connect("a") as outer, me.connect("b") as inner:
+        expected = pytest.raises(KeyError if raises else nt.TeardownError)
+        with expected, me.connect("a") as outer, me.connect("b") as inner:
             rank.idle() if rank.index else None
             me.all_reduce(outer)
             me.all_reduce(inner)
-            raise KeyError
+            if raises:
+                raise KeyError
         assert outer.status().phase == inner.status().phase == "closed"
         assert rank.live_blocks() == before
 
-    job = raw_ranks(main).wait(20, ranks=[0])
+    job = raw_ranks(main, raises=raises).wait(20 if raises else 45, ranks=[0])
     assert job[0].code == 0 and "abandoned" not in job[0].err, job
 
 
@@ -158,8 +161,31 @@ def test_polling_tells_stuck_work_from_an_idle_communicator(raw_ranks):
     raw_ranks(main).succeed()
 
 
+def test_polling_never_takes_aborted_work_for_finished(raw_ranks):
+    def main():
+        import threading
+
+        import pytest
+
+        me = rank.raw()
+        comm = me.connect("a")
+        rank.idle() if rank.index else me.all_reduce(comm)
+        with pytest.raises(ValueError, match="address of one, not 300"):
+            comm.busy_for(300)
+        threading.Timer(0.2, comm.abort).start()
+        with pytest.raises(RuntimeError, match="a was aborted"):
+            rank.until(lambda: not comm.busy_for(me.streams[comm]))
+        rank.until(lambda: comm.status().phase == "closed")
+        with pytest.raises(RuntimeError, match="a was aborted"):
+            comm.busy_for(me.streams[comm])
+
+    job = raw_ranks(main).wait(20, ranks=[0])
+    assert job[0].code == 0, job
+
+
 def test_a_stream_that_is_always_busy_is_not_stuck(ranks):
     def main():
+        import pytest
         import torch
 
         stream, ages = torch.cuda.Stream(), []
@@ -170,6 +196,8 @@ def test_a_stream_that_is_always_busy_is_not_stuck(ranks):
                 rank.busy(0.3)
                 previous.synchronize()
                 ages.append(comm.busy_for(stream))
+            with pytest.raises(ValueError, match="stream is on device 1"):
+                comm.busy_for(torch.cuda.Stream(1))
         assert sum(age > 0 for age in ages) > 5 and max(ages) < 1.5, ages
 
     ranks(main, size=1).succeed()

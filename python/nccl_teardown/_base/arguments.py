@@ -114,7 +114,8 @@ def modes_for(targets: Sequence[object], mode: object) -> list[str]:
     for key, value in mode.items():
         choice("mode", value, MODES)
         if not any(key is target for target in targets):
-            raise ValueError(f"mode names {key!r}, which is not being torn down")
+            hint = "; its keys are the objects, and not their names" * isinstance(key, str)
+            raise ValueError(f"mode names {key!r}, which is not being torn down{hint}")
     return [mode.get(target, "auto") for target in targets]
 
 

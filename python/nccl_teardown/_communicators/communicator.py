@@ -64,13 +64,13 @@ class Communicator:
 
     _native: _core.Communicator
     _library: _core.Library
-    _marks: dict[int, _core.StreamMark]
+    _marks: dict[int, _core.StreamMark | None]
     _cause: Cause | None = None
     _entered_by: int | None = None  # The thread that has it in a `with` block.
     _inner_aborts: tuple[PendingTeardown, ...] = ()  # Which that block's end waits for.
     name: str
 
-    def __init__(self) -> None:
+    def __init__(self, *_: object, **__: object) -> None:
         raise TypeError("use Communicator.adopt() or Communicator.create()")
 
     @classmethod
@@ -153,7 +153,7 @@ class Communicator:
         if not Clock().after(limit).poll(settled):
             raise TimeoutError(
                 f"{self.name} is not ready after {limit:g} s: has every rank joined? "
-                "Each must call create() with the same unique_id and size, and a rank of its own"
+                f"{inputs.SAME_JOB}"
             )
 
     @property
@@ -203,18 +203,18 @@ class Communicator:
 
         `stream` is the one that you give to NCCL: torch's, CuPy's, cuda.core's, or an address. It
         waits for no work. The time counts from the first call that saw that work, and starts again
-        once that has finished. It raises RuntimeError if the device has an error.
+        once that has finished. It raises RuntimeError if the device has an error, and after an
+        abort, which also leaves the stream idle.
         """
-        address = inputs.stream(stream)
+        address = inputs.stream(stream, self.device)
         self._native.wait(0)  # Raises if it was inherited across a fork.
         mark = self._marks.get(address)
         if mark is None or mark.is_done():
             mark = _core.StreamMark.record(self._library, self.device, address)
-            if mark is None:
-                self._marks.pop(address, None)
-                return 0.0
-            self._marks[address] = mark
-        return mark.seconds()
+        self._marks[address] = mark
+        if self._native.is_aborted():  # Asked last, since the abort may be what ended the work.
+            raise RuntimeError(f"{self.name} was aborted, so its output must not be used")
+        return 0.0 if mark is None else mark.seconds()
 
     def destroy(self, timeout: Seconds = 30, *, grace: Seconds | None = None) -> Result:
         """Lets its work finish and frees it, or aborts it when `grace` runs out."""
@@ -243,10 +243,16 @@ class Communicator:
             own = start_teardown([self], error=error)
             waits += (own,)
         # A free waits for the whole device, and so for a stuck one whose block has yet to end.
-        others = () if error is None else current_context().communicators.usable()
-        if outer := next((comm for comm in others if comm._entered_by == thread), None):
+        others = current_context().communicators.usable()
+        outer = next((comm for comm in others if comm._entered_by == thread), None)
+        if outer and error is not None:
             outer._inner_aborts += waits
             return
+        if outer and own:
+            Clock().never().poll(lambda: own.done() or self._native.is_aborted())  # It has a limit.
+            if not own.done():
+                outer._inner_aborts += waits
+                raise TeardownError(f"{self.name} is being aborted; its output must not be used")
         for pending in waits:
             pending.wait()
         if own is not None and error is None and not (report := own.wait()).clean:
@@ -273,10 +279,11 @@ class Communicator:
 
     def _close(self, mode: str, budget: Budget) -> Result:
         deadline = Clock().after(budget.timeout)
+        is_repeated = self._native.wait(0)
         closing = self._begin(mode, None, budget.grace)
         deadline.wait_in_slices(closing.wait)
         result = closing.result()
-        if not result.clean:
+        if not (result.clean or is_repeated):
             log_escalations(Report([result]))
         return result
 

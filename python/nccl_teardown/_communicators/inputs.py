@@ -11,18 +11,19 @@ from .._errors import NcclResult
 
 UNIQUE_ID_BYTES = 128
 INT_MAX = 2**31 - 1
+_LAST_SPECIAL_STREAM, _FIRST_ADDRESS = 2, 65536  # cudaStreamPerThread, and Linux's mmap_min_addr.
 
-_SAME_JOB = (
+SAME_JOB = (
     "Give every rank the same unique_id and size and a rank of its own, and make a new id for each "
     "communicator"
 )
 _UNREACHABLE = (
     "Check that every rank is alive, also the one that made unique_id, and that NCCL_SOCKET_IFNAME "
-    f"names a network that they share. {_SAME_JOB}"
+    f"names a network that they share. {SAME_JOB}"
 )
 _ADVICE = {
     NcclResult.INVALID_USAGE: "Two ranks may have the same GPU: call torch.cuda.set_device() with "
-    f"the local rank first, or pass it as device=. {_SAME_JOB}",
+    f"the local rank first, or pass it as device=. {SAME_JOB}",
     NcclResult.UNHANDLED_CUDA_ERROR: "Check that the device has free memory and has had no error, "
     "and that this NCCL suits the driver",
     NcclResult.SYSTEM_ERROR: f"{_UNREACHABLE}. In a container, also raise the size of /dev/shm",
@@ -32,7 +33,7 @@ _ADVICE = {
 
 def advice(error: NcclResult) -> str:
     """For a communicator that could not be made. NCCL's code only narrows the cause down."""
-    return _ADVICE.get(error, _SAME_JOB)
+    return _ADVICE.get(error, SAME_JOB)
 
 
 def identity(value: object) -> bytes:
@@ -56,8 +57,10 @@ def device(value: object) -> int | None:
     return None if value is None else arguments.integer("device", value, 0, INT_MAX)
 
 
-def stream(value: Any) -> int:
+def stream(value: Any, device: int) -> int:
     """The address of a stream. 0 is the default stream."""
+    if (other := getattr(value, "device_index", device)) != device:
+        raise ValueError(f"stream is on device {other}, and the communicator on device {device}")
     if isinstance(value, ctypes.c_void_p):
         return value.value or 0
     if hasattr(value, "__cuda_stream__"):
@@ -68,6 +71,8 @@ def stream(value: Any) -> int:
             "stream must be a stream of torch, CuPy or cuda.core, or the address of one, "
             f"not {type(value).__name__}"
         )
+    if _LAST_SPECIAL_STREAM < address < _FIRST_ADDRESS:
+        raise ValueError(f"stream must be a stream or the address of one, not {address}")
     return arguments.integer("stream", address, 0, 2**64 - 1)
 
 

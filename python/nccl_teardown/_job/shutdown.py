@@ -121,7 +121,9 @@ def _wait_for_torchs_threads(context: Context) -> None:
     context.leaks.wait_for_destructors(deadline)
     if context.leaks.has_failed_watchdog:
         deadline.within(timing.DRAIN_LOOK).wait()  # It may still be waiting for the GIL.
-        deadline.poll(lambda: not context.system.native_threads_run_python())
+        # It imports much of torch, which takes long on a busy machine or from a network disk.
+        logged = context.clock.after(timing.EXIT_TIMEOUT)
+        logged.poll(lambda: not context.system.native_threads_run_python())
 
 
 def _leave_groups_to_torch(process: Process) -> None:
