@@ -25,7 +25,7 @@ CODES = {"success": 0, "exception": 1, "exit": 7, "hang": 1}
 DIAGNOSES = {
     "exception": r"rank 1 \(.*\) raised ValueError: bad batch",
     "exit": r"rank 1 \(.*\) exited with 7",
-    "hang": r"rank 1 \(.*\) never joined .* in next_batch",
+    "hang": r"rank 1 \(.*\) never (joined|answered) .* in next_batch",
 }
 CULPRIT, PARTS = 1, 10
 
