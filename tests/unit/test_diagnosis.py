@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import time
 
 import pytest
 from hypothesis import given
@@ -12,6 +13,8 @@ from nccl_teardown._base import ranks
 from nccl_teardown._diagnosis import errors
 from nccl_teardown._diagnosis.analysis import analyse
 from nccl_teardown._diagnosis.evidence import MAX_BYTES, Absence, Evidence, GroupState, Operation
+from nccl_teardown._torch import observation
+from nccl_teardown._torch.flight_recorder import Records
 
 
 def group(name, members, started, *pending, age=60.0):
@@ -166,6 +169,22 @@ def test_a_rank_outside_a_new_group_is_not_awaited_and_such_a_wait_proves_no_dea
     waiter = said(0, 3, call="new_group", call_members="0-1", waited=60.0, is_waiting=True)
     evidence = [waiter, said(1, 3), said(2, 3, phase="finished")]
     assert found(*evidence) == ("hung", [1]) and not analyse(evidence, Absence()).stuck
+
+
+@pytest.mark.parametrize("earlier", ["0", "1"])
+def test_operations_that_were_enqueued_microseconds_apart_keep_their_order(earlier):
+    began = time.time_ns() - 60 * 10**9
+    common = {"profiling_name": "nccl:all_reduce", "state": "scheduled", "is_p2p": False}
+    common |= {"record_id": 0, "pg_id": 0, "p2p_seq_id": 0, "collective_seq_id": 1}
+    entries = [
+        common | {"process_group": [name], "time_created_ns": began + 3000 * (name != earlier)}
+        for name in "01"
+    ]
+    configs = {name: {"ranks": "[0, 1]", "desc": name} for name in "01"}
+    dump = {"entries": entries, "pg_config": configs}
+    states, _ = observation.states_on_record(Records(), [dump], {}, 0)
+    first, second = (state.operations[0].age for state in states)
+    assert first > second if earlier == "0" else second > first
 
 
 def test_the_one_rank_that_left_a_collective_out_is_named_though_all_enqueued_the_next():

@@ -47,7 +47,7 @@ def _operation(
         index = int(match[2])
         name, number, peer = match[1], 0, in_order[index] if index < len(in_order) else -1
     done = entry["retired"] if kind is Kind.GLOO else entry["state"] == "completed"
-    age = round((now - entry["time_created_ns"]) / 1e9, 2)
+    age = round((now - entry["time_created_ns"]) / 1e9, 6)  # It also orders a rank's operations.
     timed_out = age * 1000 >= entry.get("timeout_ms", 1e18) > 0
     sizes = str(entry.get("input_sizes", ""))[1:-1][:60]
     thread = "" if done else _side_thread(entry)
@@ -59,6 +59,7 @@ def _state(
     in_order: Sequence[int],
     kind: Kind,
     entries: list[Entry],
+    now: int,
     *,
     whole: bool,
     idle: bool = False,
@@ -66,7 +67,7 @@ def _state(
 ) -> GroupState:
     """Fills `group` in. If that has no count of its collectives, the entries give one."""
     started = group.started
-    now, operations, count = time.time_ns(), [], 0
+    operations, count = [], 0
     traffic = Counter[tuple[int, str]]()
     for entry in entries:
         count += not entry["is_p2p"]
@@ -109,7 +110,7 @@ def group_states(
         for entry in entries:
             if is_nccl or gloo_before is None or entry["time_created_ns"] < gloo_before:
                 by_group[is_nccl, entry["process_group"][0]].append(entry)
-    has_work = False
+    has_work, now = False, time.time_ns()
     for target in (target for target in targets if target.size > 1):
         for kind, backend in (pair for pair in target.backends if pair[0] not in _UNRECORDED):
             started, entries = -1, by_group[kind.is_nccl, target.name]
@@ -122,7 +123,9 @@ def group_states(
             # Before torch 2.16, Gloo numbers its collectives together with its sends and receives.
             renumber = kind is Kind.GLOO and not registries.records_gloo_sends()
             states.append(
-                _state(group, in_order, kind, entries, whole=whole, idle=idle, renumber=renumber)
+                _state(
+                    group, in_order, kind, entries, now, whole=whole, idle=idle, renumber=renumber
+                )
             )
     return _busiest_first(states), recorded or not has_work
 
@@ -132,6 +135,7 @@ def states_on_record(
 ) -> tuple[list[GroupState], bool]:
     """The same from the recorders' dumps alone, for a process that has no torch."""
     states, on_nccl = [], {name for dump in nccl for name in dump.get("pg_config", {})}
+    now = time.time_ns()
     for kind, dumps in ((Kind.NCCL, nccl), (Kind.GLOO, [gloo])):
         entries, whole = records.current([dump.get("entries", []) for dump in dumps])
         configs = {n: c for dump in dumps for n, c in dump.get("pg_config", {}).items()}
@@ -142,7 +146,7 @@ def states_on_record(
                 ranks, label = sorted(in_order), registries.described_as(config["desc"]) or name
                 key = key_of(name, ranks) + "-gloo" * (kind is Kind.GLOO and name in on_nccl)
                 group = GroupState(key, label, pack(ranks))
-                states.append(_state(group, in_order, kind, own, whole=whole))
+                states.append(_state(group, in_order, kind, own, now, whole=whole))
     return _busiest_first(states), bool(states)
 
 
