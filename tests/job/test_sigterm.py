@@ -261,3 +261,16 @@ def test_ranks_that_a_handler_has_put_into_a_cycle_are_ended(ranks):
 
     job = ranks(main, runner=[], env=RECORDER).wait(25)
     assert job.codes == [1, 1] and "in a deadlock after a signal" in job[0].err + job[1].err, job
+
+
+def test_a_signals_number_may_be_anything_that_python_takes_for_one(ranks):
+    def main():
+        class Number:
+            def __index__(self):
+                return int(signal.SIGTERM)
+
+        assert signal.getsignal(Number()) == signal.SIG_DFL
+        assert signal.signal(Number(), print) == signal.SIG_DFL
+        assert signal.getsignal(signal.SIGTERM) is print
+
+    ranks(main, size=1, runner=[]).succeed()

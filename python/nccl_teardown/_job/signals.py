@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import signal
 import sys
 import threading
@@ -94,7 +95,8 @@ class Signals:
 
     def _signal(self, original: Function, signalnum: int, handler: Any) -> Any:
         valid = callable(handler) or handler in (signal.SIG_DFL, signal.SIG_IGN)
-        if signalnum not in tuple(self.chained) or not valid:
+        signalnum = operator.index(signalnum)  # As Python does.
+        if signalnum not in self.chained or not valid:
             return original(signalnum, handler)
         previous = self._theirs[signalnum]
         self._chain(signal.Signals(signalnum), handler)
@@ -102,7 +104,9 @@ class Signals:
 
     def _getsignal(self, original: Function, signalnum: int) -> Any:
         handler = original(signalnum)
-        return self._theirs[signalnum] if handler == self._handle_signal else handler
+        return (
+            self._theirs[operator.index(signalnum)] if handler == self._handle_signal else handler
+        )
 
     def _is_fatal(self, number: int) -> bool:
         return bool(self._theirs.get(number, signal.SIG_DFL) == signal.SIG_DFL)
