@@ -77,9 +77,11 @@ CHECKS = {
     "mpirun": _check([], _LAUNCHERS, "mpirun", isolated=True),
     "slurm": _check(["submitit"], _LAUNCHERS, "srun or slurm or submitit", isolated=True),
     "ray": _check(["ray[train]"], f"{_HERE}/test_ray.py", "ray", isolated=True),
-    # It uses torch.jit.script, which torch 2.16 no longer has.
+    # It uses torch.jit.script, which torch 2.16 no longer has, and cannot import mcore-bridge 1.8.
     "ms-swift": _check(
-        ["ms-swift==4.6.0", "mcore-bridge", "megatron-core", "torch==2.14.1"], _RECIPES, "swift"
+        ["ms-swift==4.6.0", "mcore-bridge==1.6.5", "megatron-core", "torch==2.14.1"],
+        _RECIPES,
+        "swift",
     ),
     "vllm": _check(["vllm==0.35.0"], f"{_OWNERS} tests/recovery/test_apart.py", "vllm"),
     "sglang": _check(_SGLANG_NEEDS.split(), _OWNERS, "sglang", ["sglang==1.0.1"]),

@@ -39,6 +39,8 @@ int ncclGetVersion(int* version);
 int ncclGetUniqueId(FakeId* id);
 int ncclCommInitRankConfig(void** comm, int size, FakeId id, int rank, void* config);
 int ncclCommCuDevice(void* comm, int* device);
+int ncclCommUserRank(void* handle, int* rank);
+int ncclCommCount(void* handle, int* count);
 int ncclCommGetAsyncError(void* comm, int* error);
 int ncclCommFinalize(void* comm);
 int ncclCommDestroy(void* comm);

@@ -37,6 +37,8 @@ NcclApi fakeApi(int version) {
     return ncclCommInitRankConfig(handle, size, same, rank, config);
   };
   api.commCuDevice = ncclCommCuDevice;
+  api.commUserRank = ncclCommUserRank;
+  api.commCount = ncclCommCount;
   api.commGetAsyncError = ncclCommGetAsyncError;
   api.commFinalize = ncclCommFinalize;
   api.commDestroy = ncclCommDestroy;
