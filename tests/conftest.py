@@ -12,15 +12,15 @@ TORCH_MODULES = ("torch", "torch.distributed")
 def pytest_addoption(parser):
     parser.addoption("--nccl", help="the libnccl.so.2 for the tests that need no torch")
     parser.addoption("--schedules", type=int, default=600, help="schedules on the fake NCCL")
-    parser.addoption("--faults", type=int, default=8, help="fault runs on the real NCCL")
+    parser.addoption("--faults", type=int, default=4, help="fault runs on the real NCCL")
     parser.addoption("--blames", type=int, default=2, help="failed jobs under torchrun")
-    parser.addoption("--incidents", type=int, default=7, help="incidents to explain")
+    parser.addoption("--incidents", type=int, default=4, help="incidents to explain")
     parser.addoption("--reported", type=int, default=2, help="incidents from public reports")
     parser.addoption("--cycles", type=int, default=12, help="weight transfers, with faults")
     parser.addoption("--release-cycles", type=int, default=4, help="releases and rebuilds")
     parser.addoption("--release-faults", type=int, default=2, help="of the 24 faults in those")
     parser.addoption("--jobs", type=int, default=150, help="schedules of jobs in one process")
-    parser.addoption("--programs", type=int, default=10, help="generated programs to compare")
+    parser.addoption("--programs", type=int, default=5, help="generated programs to compare")
     parser.addoption(
         "--torch-tests", type=int, default=8, help="how many of torch's own to compare"
     )

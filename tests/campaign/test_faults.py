@@ -1,7 +1,7 @@
 """Seeded faults under the runner, with and without torchrun, with the real NCCL on the simulated
 device.
 
-Replay one run with `pytest tests/campaign --first-seed SEED --faults 1`.
+Replay one run with `pytest tests/campaign/test_faults.py -m slow --first-seed SEED --faults 1`.
 """
 
 import json

@@ -4,10 +4,13 @@ import signal
 import threading
 import time
 
+import pytest
+
 import nccl_teardown as nt
 from support import rank
 
 
+@pytest.mark.slow
 def test_a_storm_of_wakes_harms_neither_live_communicators_nor_other_threads(raw_ranks):
     def main():
         import ctypes

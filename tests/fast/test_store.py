@@ -67,6 +67,7 @@ def test_signs_of_life_stop_again_after_a_late_rank_has_come(cluster):
     assert [rank.code for rank in ranks] == [0] * 4
 
 
+@pytest.mark.slow
 def test_requests_for_each_rank_do_not_grow_with_the_ranks_that_wait():
     def requests(size):
         cluster = Cluster()
@@ -169,6 +170,7 @@ def test_a_world_that_is_destroyed_leaves_no_keys_and_no_threads(cluster, rank_0
     assert [key for key in cluster.key_names() if not key.startswith("used-by/")] == ["epoch-of-4"]
 
 
+@pytest.mark.slow
 def test_inquiries_and_subgroups_leave_no_keys_and_a_failure_is_still_heard(cluster, pytestconfig):
     counts, rounds = [], max(200, pytestconfig.getoption("worlds"))
 

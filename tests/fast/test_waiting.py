@@ -32,6 +32,7 @@ def test_suspending_the_whole_job_makes_nobody_look_silent(cluster):
     assert all(rank.reports[0].clean for rank in cluster.finish(program, 3, per_host=1))
 
 
+@pytest.mark.slow
 def test_a_few_finished_ranks_say_now_and_then_whom_they_wait_for(cluster, caplog):
     def program(rank):
         with rank.guard():

@@ -27,6 +27,7 @@ def test_a_missing_peer_means_abort_and_the_peer_follows_when_it_comes(ranks, nc
     ranks(main, backend=nccl_backend).succeed()
 
 
+@pytest.mark.slow
 def test_peer_timeout_waits_for_a_late_peer_whose_collective_we_need(ranks):
     def main():
         rank.init("nccl")
@@ -38,6 +39,7 @@ def test_peer_timeout_waits_for_a_late_peer_whose_collective_we_need(ranks):
 
 
 @pytest.mark.parametrize("given", [False, True], ids=["being-handled", "given"])
+@pytest.mark.slow
 def test_a_rank_with_an_error_waits_for_nobody_and_its_peers_hear_why(ranks, given):
     def main(given):
         rank.init("nccl", 1)
@@ -61,6 +63,7 @@ def test_a_rank_with_an_error_waits_for_nobody_and_its_peers_hear_why(ranks, giv
 
 
 @pytest.mark.parametrize("fault", ["SIGKILL", "SIGSTOP"], ids=["dead", "frozen"])
+@pytest.mark.slow
 def test_a_lost_store_means_abort_within_the_deadline(ranks, fault):
     def main(fault):
         address = ("127.0.0.1", int(os.environ["MASTER_PORT"]))
@@ -80,6 +83,7 @@ def test_a_lost_store_means_abort_within_the_deadline(ranks, fault):
 
 
 @pytest.mark.parametrize("key", ["epoch-of-2", "0/world/verdict", "0/world/arrived"])
+@pytest.mark.slow
 def test_a_malformed_value_is_survived_and_never_unpickled(ranks, key):
     def main(key):
         import pickle
@@ -104,6 +108,7 @@ def test_a_malformed_value_is_survived_and_never_unpickled(ranks, key):
 
 
 @pytest.mark.parametrize("stock_rank", [0, 1])
+@pytest.mark.slow
 def test_a_job_that_mixes_stock_destroy_and_ours_ends_well(ranks, nccl_backend, stock_rank):
     def main(backend, stock_rank):
         rank.init(backend, 2)
@@ -151,6 +156,7 @@ def test_init_works_again_on_the_same_store_with_ranks_seconds_apart(ranks, stor
         assert "frame #" not in process.err
 
 
+@pytest.mark.slow
 def test_the_next_init_does_not_open_a_store_file_that_a_peer_is_about_to_delete(ranks):
     def main():
         url = f"file://{os.getcwd()}/store"
@@ -234,6 +240,7 @@ def test_a_restart_on_the_same_store_never_reads_the_last_attempts_verdict(ranks
         ranks(main, port=agent.port, attempt=attempt).succeed()
 
 
+@pytest.mark.slow
 def test_a_subgroup_stops_waiting_when_a_peer_aborts_the_world(ranks):
     def main():
         _, group = rank.init("gloo", 1)
@@ -263,6 +270,7 @@ def test_a_group_is_not_aborted_for_its_namesake(ranks):
     ("step", "outcome"),
     [("_agree", "aborted"), ("wait_for", "destroyed"), ("_leave_store", "destroyed")],
 )
+@pytest.mark.slow
 def test_an_error_inside_the_teardown_leaves_nothing_behind_and_a_true_report(ranks, step, outcome):
     def main(step, outcome):
         from nccl_teardown._teardown.obstacles import Obstacles

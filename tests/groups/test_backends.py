@@ -110,6 +110,7 @@ def test_subgroups_go_and_the_world_stays_usable(ranks, nccl_backend):
     ranks(main, size=3, backend=nccl_backend).succeed()
 
 
+@pytest.mark.slow
 def test_groups_from_split_group_and_device_mesh(ranks):
     def main():
         from torch.distributed.device_mesh import init_device_mesh
@@ -218,6 +219,7 @@ def test_a_live_cuda_graph(ranks, nccl_backend, how):
     ("behaviour", "expected"),
     [("returns", "destroyed"), ("raises", "failed"), ("hangs", "abandoned")],
 )
+@pytest.mark.slow
 def test_an_unknown_backend_gets_a_bounded_and_true_result(ranks, behaviour, expected):
     def main(behaviour, expected):
         class Custom(dist.ProcessGroup):

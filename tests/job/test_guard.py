@@ -46,6 +46,7 @@ def test_success_is_quiet_and_guards_nest_and_repeat(ranks):
     assert [process.err for process in ranks(main).succeed()] == ["", ""]
 
 
+@pytest.mark.slow
 def test_the_exception_goes_on_unchanged_and_the_host_lives_to_try_again(ranks):
     def main():
         import pytest
@@ -291,6 +292,7 @@ def test_the_rank_that_failed_first_is_named_although_its_abort_fails_the_others
     assert all("rank 1 failed: KeyError: 'first'" in peer.err for peer in (job[0], job[2])), job
 
 
+@pytest.mark.slow
 def test_a_dead_rank_ends_the_peer_that_is_blocked_on_it_and_not_one_that_has_finished(ranks):
     def main():
         rank.init("nccl")

@@ -180,6 +180,7 @@ def test_an_atexit_handler_may_destroy_the_world_that_the_runner_has_aborted(ran
 
 
 @pytest.mark.parametrize("backend", ["gloo", "cpu:gloo,cuda:nccl"])
+@pytest.mark.slow
 def test_closing_gloo_for_a_late_rank_leaves_the_teardown_clean(ranks, backend):
     def main(backend):
         rank.init(backend, 1)

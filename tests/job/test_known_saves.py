@@ -127,6 +127,7 @@ def test_a_rank_that_is_behind_still_writes_its_part_of_a_checkpoint(launcher_wi
     assert not any("went_on" in process.notes for process in job)
 
 
+@pytest.mark.slow
 def test_but_is_not_led_into_one_that_overwrites(launcher_with):
     def main():
         import torch.distributed.checkpoint as dcp
@@ -148,6 +149,7 @@ def test_but_is_not_led_into_one_that_overwrites(launcher_with):
 
 
 @pytest.mark.parametrize("kind", ["faulthandler", "native", "native first"])
+@pytest.mark.slow
 def test_a_handler_that_native_code_has_set_keeps_its_signal_after_a_save(ranks, kind):
     def main(kind):
         import ctypes

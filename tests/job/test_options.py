@@ -71,6 +71,7 @@ def test_the_launchers_local_rank_goes_to_the_script(tmp_path, given):
 
 
 @pytest.mark.parametrize("blocked", [False, True], ids=["working", "blocked"])
+@pytest.mark.slow
 def test_a_chosen_signal_takes_sigterms_path(ranks, blocked):
     def main(blocked):
         rank.init("nccl")
@@ -106,6 +107,7 @@ def test_an_inner_guards_signals_are_chained_while_it_is_open(ranks):
 
 
 @pytest.mark.parametrize("ending", ["exception", "hang"])
+@pytest.mark.slow
 def test_the_termination_log_has_the_cause_within_its_limit(ranks, tmp_path, ending):
     def main(ending):
         from datetime import timedelta

@@ -181,6 +181,7 @@ def test_but_a_member_that_has_not_come_yet_may_still_join(ranks):
     ranks(main, env=RECORDER).succeed()
 
 
+@pytest.mark.slow
 def test_a_peers_hook_waits_to_hear_whether_an_exception_is_caught(ranks):
     def main(is_caught):
         rank.init("gloo")
@@ -199,6 +200,7 @@ def test_a_peers_hook_waits_to_hear_whether_an_exception_is_caught(ranks):
     assert jobs[1].wait().codes == [1, 1] and not any(process.notes for process in jobs[1])
 
 
+@pytest.mark.slow
 def test_a_caught_exception_does_not_hide_a_later_one(ranks):
     def main():
         rank.init("gloo")
@@ -216,6 +218,7 @@ def test_a_caught_exception_does_not_hide_a_later_one(ranks):
 @pytest.mark.parametrize(
     "holder", ["", "signal.signal(15, lambda *_: 0)", "atexit.register(total)"]
 )
+@pytest.mark.slow
 def test_finalizers_and_generators_at_the_exit_can_use_the_world(ranks, tmp_path, holder):
     script = tmp_path / "script.py"
     script.write_text(f"""
@@ -245,6 +248,7 @@ next(loader)
         assert process.notes == {"generator": 2, "finalizer": 2} and process.err == "", process
 
 
+@pytest.mark.slow
 def test_no_deadline_runs_while_the_process_is_stopped(ranks):
     def main():
         (world,) = rank.init("nccl")
@@ -278,6 +282,7 @@ def test_a_collective_that_has_failed_on_gloo_is_not_waited_for(ranks):
     ranks(main, around="import pytest\nnt.install()\n{}").succeed(40)
 
 
+@pytest.mark.slow
 def test_but_one_that_is_slow_is(ranks):
     def main():
         rank.init("gloo")

@@ -29,6 +29,7 @@ def started_to_fail(job):
     return (job.folder / "1.out").stat().st_mtime
 
 
+@pytest.mark.slow
 def test_destroy_in_a_finally_deadlocks_and_hides_the_error(ranks):
     job = ranks(EXAMPLES / "failed_rank.py")
     started_to_fail(job)

@@ -154,6 +154,7 @@ def test_the_exit_timer_ends_a_failed_process_that_will_not_exit(raw_ranks):
 
 
 @pytest.mark.parametrize(("flags", "code"), [([], 1), (["--stuck-exit-code=75"], 75)])
+@pytest.mark.slow
 def test_a_program_that_leaves_the_device_stuck(ranks, flags, code):
     def main():
         import ctypes

@@ -201,6 +201,7 @@ def test_a_handler_that_returns_is_never_overruled(raw_ranks, limit):
     assert set(process.notes) == {"saved", "published"} and process.err == ""
 
 
+@pytest.mark.slow
 def test_a_handler_waits_for_a_main_thread_that_waits_for_a_slow_peer(ranks):
     def main():
         signal.signal(signal.SIGTERM, lambda *_: rank.note(on=threading.current_thread().name))

@@ -53,6 +53,7 @@ def rank_1_is_late(backend="nccl", holds_gil=False, **options):
 
 
 @pytest.mark.parametrize("how", ["nccl", "gloo", "holding the GIL", "on a FileStore"])
+@pytest.mark.slow
 def test_it_names_the_awaited_rank_and_the_job_goes_on(ranks, status, tmp_path, how):
     options = {
         "gloo": {"backend": "gloo"},
@@ -71,6 +72,7 @@ def test_it_names_the_awaited_rank_and_the_job_goes_on(ranks, status, tmp_path, 
     assert not any(process.messages for process in job.succeed())
 
 
+@pytest.mark.slow
 def test_ranks_that_it_cannot_see_answer_through_the_store(ranks, status, monkeypatch):
     job = ranks(rank_1_is_late, size=3, runner=[], env=RECORDER, holds_gil=True)
     job.wait_for_note("ready")

@@ -89,6 +89,7 @@ def test_a_server_with_no_room_for_us_serves_us_through_torchs_connections(ranks
     assert [process.err for process in job.succeed(40)] == ["", ""]
 
 
+@pytest.mark.slow
 def test_once_it_has_room_a_failure_is_heard_at_once(ranks, proxy):
     def main():
         store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
@@ -141,6 +142,7 @@ def test_where_descriptors_are_few_we_connect_after_torch_has_on_every_rank(rank
     assert (*counts, proxy.accepted) == (1, 4)
 
 
+@pytest.mark.slow
 def test_a_rank_keeps_one_connection_through_a_subgroups_end_and_a_late_peer(ranks, proxy):
     def main():
         _, group = rank.init("nccl", 1)

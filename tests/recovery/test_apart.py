@@ -64,6 +64,7 @@ def test_stuck_work_is_aborted_with_the_world_in_one_call(ranks):
 
 
 @pytest.mark.parametrize("trainer_has_world", [True, False])
+@pytest.mark.slow
 def test_a_group_that_spans_two_worlds(ranks, trainer_has_world):
     def main(trainer_has_world):
         torch.cuda.set_device(rank.index)

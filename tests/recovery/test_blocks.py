@@ -55,6 +55,7 @@ def can_revoke():
 
 
 @pytest.mark.skipif(not can_revoke(), reason="this NCCL has no ncclCommRevoke")
+@pytest.mark.slow
 def test_a_thread_inside_its_first_receive_is_woken_where_nccl_allows(ranks):
     def main():
         _, link = rank.init("nccl", 1, eager=True)
@@ -223,6 +224,7 @@ def test_a_block_whose_target_somebody_else_aborts_never_ends_normally(ranks, nc
         assert sorted(process.frees) == ["Abort", "Destroy"]
 
 
+@pytest.mark.slow
 def test_another_groups_work_and_a_capture_are_not_waited_for(ranks):
     def main():
         import pytest

@@ -118,6 +118,7 @@ def test_a_rebuild_names_who_is_missing_and_can_be_tried_again(ranks):
     ranks(main, size=3, runner=[]).succeed()
 
 
+@pytest.mark.slow
 def test_the_manuals_link_is_rebuilt_with_a_rank_outside_it(ranks, nccl_backend):
     def main(backend, example):
         rank.init(f"cpu:gloo,cuda:{backend}")
