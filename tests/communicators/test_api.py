@@ -143,6 +143,7 @@ def test_polling_tells_stuck_work_from_an_idle_communicator(raw_ranks):
         def ages():
             return [comm.busy_for(me.streams[comm]) for comm in (stuck, idle)]
 
+        contexts = rank.contexts()  # NCCL 2.18 itself makes one on device 0.
         assert ages() == [0, 0]
         me.meet()
         if rank.index == 1:
@@ -151,7 +152,7 @@ def test_polling_tells_stuck_work_from_an_idle_communicator(raw_ranks):
             time.sleep(0.5)
             waited, other = ThreadPoolExecutor().submit(ages).result(10)
             assert waited >= 0.5 and other == 0 and stuck.status() == idle.status()
-            assert rank.contexts() == [1]
+            assert rank.contexts() == contexts
         me.meet()
         if rank.index == 0:
             me.all_reduce(stuck)
