@@ -11,9 +11,10 @@ find_package(pybind11 CONFIG REQUIRED)
 
 # python_add_library, unlike pybind11_add_module, keeps the symbols that a stuck stack needs.
 python_add_library(_core MODULE WITH_SOABI
-  csrc/bindings.cpp csrc/communicator.cpp csrc/deputy.cpp csrc/device_api.cpp csrc/environment.cpp
-  csrc/exit_timer.cpp csrc/flight_records.cpp csrc/nccl_api.cpp csrc/own_sockets.cpp
-  csrc/proxy_waker.cpp csrc/python_thread.cpp csrc/running_time.cpp csrc/stream_mark.cpp
+  csrc/bindings.cpp csrc/communicator.cpp csrc/deputy.cpp csrc/device_api.cpp csrc/doorbell.cpp
+  csrc/early_wake.cpp csrc/environment.cpp csrc/exit_timer.cpp csrc/flight_records.cpp
+  csrc/import_table.cpp csrc/nccl_api.cpp csrc/own_sockets.cpp
+  csrc/python_thread.cpp csrc/running_time.cpp csrc/stream_mark.cpp
   csrc/teardown.cpp csrc/thread_sample.cpp csrc/torch_backend.cpp csrc/watchdog.cpp
   csrc/work_mark.cpp)
 set_target_properties(_core PROPERTIES CXX_VISIBILITY_PRESET hidden)

@@ -6,11 +6,11 @@
 
 #include "communicator.h"
 #include "deputy.h"
+#include "early_wake.h"
 #include "environment.h"
 #include "exit_timer.h"
 #include "flight_records.h"
 #include "own_sockets.h"
-#include "proxy_waker.h"
 #include "python_thread.h"
 #include "running_time.h"
 #include "stream_mark.h"
@@ -73,9 +73,15 @@ void bindLibrary(py::module_& module) {
            })
       .def("group_start", [](const NcclApi& api) { return api.groupStart(); })
       .def("group_end", [](const NcclApi& api) { return withoutGil(api.groupEnd); })
-      .def("why_proxies_cannot_wake", &whyProxiesCannotWake)
-      .def("wake_proxies",
-           [](const NcclApi& api) { return withoutGil([&] { return wakeProxies(api); }); });
+      .def("prepare_early_wake", &prepareEarlyWake)
+      .def("why_no_early_wake", &whyNoEarlyWake)
+      .def("early_wake_counts", [](const NcclApi& api) {
+        EarlyWakeCounts counts = earlyWakeCounts(api);
+        return py::make_tuple(counts.teardowns, counts.polls, counts.endedEarly);
+      });
+  py::class_<EarlyWake>(module, "EarlyWake")
+      .def(py::init<const NcclApi&>())
+      .def("end", &EarlyWake::end);
 }
 
 void bindCommunicator(py::module_& module) {
@@ -109,8 +115,8 @@ void bindCommunicator(py::module_& module) {
       .def("is_aborted", &Communicator::isAborted)
       .def("synchronize",
            [](Communicator& comm) { return withoutGil([&] { return comm.synchronize(); }); })
-      .def("request_destroy",
-           [](Communicator& comm, double grace) { comm.requestDestroy(deadlineAfter(grace)); })
+      .def("request_destroy", [](Communicator& comm, double grace,
+                                 bool wake) { comm.requestDestroy(deadlineAfter(grace), wake); })
       .def("request_abort", &Communicator::requestAbort)
       .def("wait",
            [](Communicator& comm, double seconds) {

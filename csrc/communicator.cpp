@@ -223,16 +223,16 @@ bool Communicator::synchronize() const {
   return success;
 }
 
-void Communicator::requestDestroy(Deadline graceEnd) {
+void Communicator::requestDestroy(Deadline graceEnd, bool wake) {
   Lock held = lock();
   graceEnd_ = std::min(graceEnd_, graceEnd);
-  beginClosing();
+  beginClosing(wake);
 }
 
-void Communicator::requestAbort() {
+void Communicator::requestAbort(bool wake) {
   Lock held = lock();
   abortRequested_ = true;
-  beginClosing();
+  beginClosing(wake);
 }
 
 bool Communicator::wait(Deadline deadline) {
@@ -260,11 +260,12 @@ bool Communicator::disown() {
 }
 
 // The caller holds the lock.
-void Communicator::beginClosing() {
+void Communicator::beginClosing(bool wake) {
   users_.erase(pthread_self());
   if (phase_ < Phase::closing) {
     phase_ = Phase::closing;
     began_ = Clock::now();
+    wake_ = wake;
     ++registry().unfinished;
   }
   changed_.notify_all();

@@ -78,9 +78,10 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   // Waits, without a limit, for all work on its device. False after a device error.
   bool synchronize() const;
   // Starts the graceful path, which turns into an abort at `graceEnd`. The earliest one holds.
-  void requestDestroy(Deadline graceEnd);
+  // The first request's `wake` says whether the free holds an EarlyWake.
+  void requestDestroy(Deadline graceEnd, bool wake);
   // Starts an abort, or escalates a destroy that is still in its graceful wait.
-  void requestAbort();
+  void requestAbort(bool wake);
   // Whether the teardown ended by `deadline`.
   bool wait(Deadline deadline);
   // How the teardown ended, or `abandoned` while it has not.
@@ -95,7 +96,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   Communicator(const NcclApi& api, int device);
   Lock lock();
-  void beginClosing();
+  void beginClosing(bool wake);
   void observe(int state);
   void publish(Handle handle);
   void finish(Outcome outcome, Reason reason);
@@ -117,6 +118,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   bool workerInitializes_ = false;  // While set, only the worker calls NCCL.
   bool nonBlocking_ = false;        // Proven by an ncclInProgress; it cannot be queried.
   bool abortRequested_ = false;
+  bool wake_ = false;
   bool escalated_ = false;  // Whether the worker has turned to an abort.
   bool disowned_ = false;
   Phase phase_ = Phase::initializing;

@@ -5,6 +5,7 @@
 #include <system_error>
 #include <utility>
 
+#include "early_wake.h"
 #include "signal_mask.h"
 
 namespace teardown {
@@ -55,6 +56,13 @@ std::thread Worker::helper(Work work) const {
   } catch (const std::system_error&) {
     return {};
   }
+}
+
+// For the calls that join NCCL's proxy threads. `wake_` is fixed before any of them is made.
+template <typename... Arguments>
+int Worker::callWaking(int (*function)(Arguments...), Arguments... arguments) const {
+  EarlyWake wake(api_, comm_->wake_);
+  return function(arguments...);
 }
 
 void Worker::run(const std::optional<InitArguments>& init) {
@@ -210,7 +218,7 @@ void Worker::rescueFinalize() {
   lock.unlock();
   if (!grouped) return abort(*why);
   enter("ncclCommAbort");
-  int freed = api_.groupEnd();
+  int freed = callWaking(api_.groupEnd);
   finishAbort(isError(result) ? result : freed, *why);
 }
 
@@ -221,15 +229,15 @@ void Worker::awaitForeignCall() {
 
 void Worker::destroy() {
   Handle handle = claim("ncclCommDestroy");
-  int result = api_.commDestroy(handle);
+  int result = callWaking(api_.commDestroy, handle);
   if (!isError(result)) return finishFree(Outcome::destroyed, Reason::requested);
   observe(result);
   if (!api_.destroyWasRefused(result)) return comm_->finish(Outcome::failed, Reason::callFailed);
 
   // The refusal left this thread's NCCL group open, so an Abort from here would never free.
   enter("ncclCommAbort");
-  std::thread aborter =
-      helper([this, handle] { finishAbort(api_.commAbort(handle), Reason::ncclError); });
+  std::thread aborter = helper(
+      [this, handle] { finishAbort(callWaking(api_.commAbort, handle), Reason::ncclError); });
   if (!aborter.joinable()) return comm_->finish(Outcome::failed, Reason::callFailed);
   aborter.join();
 }
@@ -249,7 +257,7 @@ bool Worker::abortUnderUsers(Reason reason) {
   lock.unlock();
   if (!grouped) return false;
   enter("ncclCommAbort");
-  int freed = api_.groupEnd();
+  int freed = callWaking(api_.groupEnd);
   finishAbort(isError(result) ? result : freed, reason);
   return true;
 }
@@ -257,7 +265,7 @@ bool Worker::abortUnderUsers(Reason reason) {
 void Worker::abort(Reason reason) {
   if (abortUnderUsers(reason)) return;
   if (!api_.abortsFromAnyThread() && !issuedCall_) awaitForeignCall();
-  finishAbort(api_.commAbort(claim("ncclCommAbort")), reason);
+  finishAbort(callWaking(api_.commAbort, claim("ncclCommAbort")), reason);
 }
 
 void Worker::finishAbort(int result, Reason reason) {

@@ -42,6 +42,8 @@ class Worker {
   void finishAbort(int result, Reason reason);
   void finishFree(Outcome outcome, Reason reason);
   Handle claim(const char* call);
+  template <typename... Arguments>
+  int callWaking(int (*function)(Arguments...), Arguments... arguments) const;
 
   Escalation escalation() const;
   Handle enter(const char* call);

@@ -27,16 +27,12 @@ void* frames[kDepth];
 const auto dumpTraceback =
     reinterpret_cast<void (*)(int, PyThreadState*)>(dlsym(RTLD_DEFAULT, "_Py_DumpTraceback"));
 
-std::atomic<void (*)(int, siginfo_t*, void*)> otherUse{nullptr};
-
-void onUrgentSignal(int number, siginfo_t* info, void* context) {
+void onUrgentSignal(int, siginfo_t*, void*) {
   int saved = errno, self = static_cast<int>(syscall(SYS_gettid));
   if (asked.compare_exchange_strong(self, 0)) {
     PyThreadState* python = tracebackFile >= 0 ? PyGILState_GetThisThreadState() : nullptr;
     if (python && dumpTraceback) dumpTraceback(tracebackFile, python);
     depth = backtrace(frames, kDepth);
-  } else if (auto handler = otherUse.load()) {
-    handler(number, info, context);
   }
   errno = saved;
 }
@@ -59,17 +55,15 @@ std::pair<std::string, std::string> describe(void* address) {
   return entry->second;
 }
 
-}  // namespace
-
 bool urgentSignalIsFree() {
   struct sigaction action{};
   sigaction(SIGURG, nullptr, &action);
   return action.sa_sigaction == onUrgentSignal || action.sa_handler == SIG_DFL;
 }
 
-bool claimUrgentSignal(void (*others)(int, siginfo_t*, void*)) {
+// Gives SIGURG our handler, if it is ours or nobody's.
+bool claimUrgentSignal() {
   if (!urgentSignalIsFree()) return false;
-  if (others) otherUse = others;
   void* first = nullptr;
   backtrace(&first, 1);  // The first call loads the unwinder, which a handler must not.
   struct sigaction action{};
@@ -77,6 +71,8 @@ bool claimUrgentSignal(void (*others)(int, siginfo_t*, void*)) {
   action.sa_flags = SA_SIGINFO | SA_RESTART;
   return sigaction(SIGURG, &action, nullptr) == 0;
 }
+
+}  // namespace
 
 std::vector<std::pair<std::string, std::string>> nativeStack(int thread, int traceback) {
   std::vector<std::pair<std::string, std::string>> stack;
@@ -88,7 +84,7 @@ std::vector<std::pair<std::string, std::string>> nativeStack(int thread, int tra
     return false;
   };
   if (!waitFor([] { return sampler.exchange(getpid()) != getpid(); })) return stack;
-  if (canTakeSignal(thread) && claimUrgentSignal(nullptr)) {
+  if (canTakeSignal(thread) && claimUrgentSignal()) {
     depth = -1;
     tracebackFile = traceback;
     asked = thread;

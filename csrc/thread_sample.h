@@ -1,7 +1,6 @@
 // Shows what another thread of this process is doing. It makes no CUDA call.
 #pragma once
 
-#include <csignal>
 #include <cstdint>
 #include <string>
 #include <utility>
@@ -17,12 +16,6 @@ namespace teardown {
 // faulthandler would, where Python exports that function. Ask for that only while it runs no
 // Python.
 std::vector<std::pair<std::string, std::string>> nativeStack(int thread, int traceback = -1);
-
-// Whether SIGURG is ours or nobody's.
-bool urgentSignalIsFree();
-// Gives SIGURG our handler, if it is free. From now on that passes every signal that is not for a
-// sample to `others`, unless that is null.
-bool claimUrgentSignal(void (*others)(int, siginfo_t*, void*));
 
 // Differs from the last answer if the main thread has run any Python since then.
 uint64_t mainThreadSteps();

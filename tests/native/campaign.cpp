@@ -121,8 +121,8 @@ class Schedule {
         for (; Clock::now() < until; std::this_thread::sleep_for(milliseconds(2))) {
           if (action >= 2) comm->status();
         }
-        if (action == 0) comm->requestAbort();
-        if (action == 1) comm->requestDestroy(deadlineAfter(2 * kSlack));
+        if (action == 0) comm->requestAbort(true);
+        if (action == 1) comm->requestDestroy(deadlineAfter(2 * kSlack), true);
         if (action <= 1) comm->disown();  // What collecting the Python object does.
       });
     }
@@ -146,9 +146,9 @@ class Schedule {
     if (subject.disowned) return expect(subject.comm->disown(), "an open handle was not disowned");
     if (below(4) == 0) {
       subject.abortAsked = true;
-      return subject.comm->requestAbort();
+      return subject.comm->requestAbort(true);
     }
-    subject.comm->requestDestroy(deadlineAfter(faultless_ ? kSlack : grace_));
+    subject.comm->requestDestroy(deadlineAfter(faultless_ ? kSlack : grace_), true);
   }
 
   void checkAtDeadline(const Subject& subject) {

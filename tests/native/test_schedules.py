@@ -6,8 +6,9 @@ import pytest
 
 from support.launcher import ROOT, TESTS, run
 
+PRODUCT = ("communicator", "device_api", "doorbell", "early_wake", "import_table", "teardown")
 SOURCES = [
-    *(ROOT / "csrc" / name for name in ("communicator.cpp", "device_api.cpp", "teardown.cpp")),
+    *(ROOT / "csrc" / f"{name}.cpp" for name in PRODUCT),
     TESTS / "fake_nccl" / "fake_nccl.cpp",
     TESTS / "native" / "campaign.cpp",
 ]

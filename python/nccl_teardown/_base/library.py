@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import ctypes
-import logging
 import os
 import re
 import sys
-from collections.abc import Callable
 
 from .. import _core
-from .._report import log
 
 Path = str | os.PathLike[str]
 
 _NAME = re.compile(r"lib[nr]ccl(-[0-9a-f]+)?\.so[.\d]*$")
 _default: _core.Library | None = None
-_refusals: set[str] = set()
 
 
 def loaded_paths() -> list[str]:
@@ -81,18 +77,3 @@ def _load_installed() -> None:
 def version_text(library: _core.Library) -> str:
     code = library.version
     return f"{code // 10000}.{code // 100 % 100}.{code % 100}"
-
-
-def proxy_waker(library: _core.Library) -> Callable[[], None] | None:
-    """A function that wakes the proxy threads. None, and one warning, where that is not safe."""
-    why = library.why_proxies_cannot_wake()
-    if why:
-        if why not in _refusals:
-            _refusals.add(why)
-            log(logging.WARNING, None, f"wake_proxies is ignored: {why}")
-        return None
-
-    def wake() -> None:
-        library.wake_proxies()
-
-    return wake

@@ -10,8 +10,8 @@ import platform
 from typing import Any
 
 from .. import __version__, _core
+from .._base import early_wake, timing
 from .._base import library as libraries
-from .._base import timing
 from .._base.arguments import typed_seconds
 from .._errors import describe
 from .._job.options import PREFIX, SWITCH, VARIABLES
@@ -56,13 +56,16 @@ def _nccl() -> dict[str, Any]:
         library = libraries.load()
     except RuntimeError as error:
         return {"error": str(error)}
+    early_wake.prepare(library)  # Only an attempt shows whether the kernel allows it.
+    why_no_wake = early_wake.why_not(library)
     return {
         "version": libraries.version_text(library),
         "file": library.path,
         "rccl": library.rccl,
         "devices": library.device_count(),
         "escalation": "two-phase abort" if library.aborts_in_two_phases else "wait, then choose",
-        "wake_proxies": not library.why_proxies_cannot_wake(),
+        "wake_proxies": not why_no_wake,
+        "why_no_wake": why_no_wake,
     }
 
 
@@ -101,7 +104,7 @@ def _lines(found: dict[str, Any]) -> list[tuple[str, str]]:
             ("RCCL" if nccl["rccl"] else "NCCL", f"{nccl['version']} at {nccl['file']}"),
             ("devices", f"{nccl['devices']}{' (simulated)' if found['simulated'] else ''}"),
             ("escalation", f"non-blocking: poll, then abort; blocking: {nccl['escalation']}"),
-            ("wake_proxies", "available" if nccl["wake_proxies"] else "not available"),
+            ("wake_proxies", f"off: {nccl['why_no_wake']}" if nccl["why_no_wake"] else "on"),
         ]
     meanings = _SETTINGS | dict.fromkeys(VARIABLES, "an option") | {SWITCH: "on, observe or off"}
     for name, value in found["environment"].items():

@@ -16,16 +16,22 @@ class Closing:
     """
 
     def __init__(
-        self, native: _core.Communicator, name: str, mode: str, cause: Cause | None, grace: float
+        self,
+        native: _core.Communicator,
+        name: str,
+        mode: str,
+        cause: Cause | None,
+        grace: float,
+        wake: bool,
     ) -> None:
         self._name, self._mode, self._cause = name, mode, cause
         self._native = native
         self.wait = native.wait
         current_context().watch_exit()
         if cause is None:
-            native.request_destroy(grace)
+            native.request_destroy(grace, wake)
         else:
-            native.request_abort()
+            native.request_abort(wake)
 
     def result(self) -> Result:
         outcome_text, reason_text, code, call, seconds = self._native.result()

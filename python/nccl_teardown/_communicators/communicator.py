@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import _core
-from .._base import arguments
+from .._base import arguments, early_wake
 from .._base import library as libraries
 from .._base.arguments import Budget, Seconds
 from .._base.clock import Clock
@@ -104,6 +104,7 @@ class Communicator:
         except BaseException:
             native.disown()
             raise
+        early_wake.prepare(bound)
         return cls._wrap(native, bound, label)
 
     @classmethod
@@ -129,6 +130,7 @@ class Communicator:
         blocking = arguments.flag("blocking", blocking)
         label = inputs.name(name, f"rank {rank} of {size}")
         bound = libraries.load(library)
+        early_wake.prepare(bound)
         native = _core.Communicator.create(bound, identity, rank, size, index, blocking)
         return cls._wrap(native, bound, label)
 
@@ -258,10 +260,15 @@ class Communicator:
         if own is not None and error is None and not (report := own.wait()).clean:
             raise TeardownError(f"{report.results[0]}; its output must not be used")
 
-    def _begin(self, mode: str, error: BaseException | None, grace: float) -> Closing:
+    def _begin(
+        self, mode: str, error: BaseException | None, grace: float, wake: bool = True
+    ) -> Closing:
         self._cause = self._cause or arguments.cause_to_abort(mode, error)
         current_context().communicators.discard(self)
-        return Closing(self._native, self.name, mode, self._cause, grace)
+        wake = wake and not early_wake.why_off()
+        if wake:
+            early_wake.prepare(self._library)
+        return Closing(self._native, self.name, mode, self._cause, grace, wake)
 
     def _abort_for(self, cause: Cause) -> Closing:
         self._cause = self._cause or cause

@@ -12,7 +12,6 @@ from .._base import arguments, timing
 from .._base.arguments import Budget, Modes, Seconds
 from .._base.background_call import BackgroundCall
 from .._base.clock import Clock
-from .._base.library import proxy_waker
 from .._errors import DEAD_CONTEXT
 from .._report import Diagnosis, DiagnosisKind, Reason, Report, Result, log, log_escalations
 from . import ras
@@ -34,11 +33,9 @@ class PendingTeardown:
         self._deadline = Clock().after(budget.timeout)
         self._known = list(map(ras.known, communicators))
         self._closings = [
-            comm._begin(mode, error, budget.grace)
+            comm._begin(mode, error, budget.grace, wake_proxies)
             for comm, mode in zip(communicators, modes, strict=True)
         ]
-        libraries = {comm._library for comm in communicators} if wake_proxies else set()
-        self._wakers = [wake for wake in map(proxy_waker, libraries) if wake is not None]
         self._report: Report | None = None
         self._lock = threading.Lock()
         # RAS is asked before the abort, since a communicator leaves it as it is freed.
@@ -55,8 +52,6 @@ class PendingTeardown:
             return True
         if self._can_ask and self._asked is None and self._ask_at.passed():
             self._asked = BackgroundCall(Clock(), "ask-ras", lambda: ras.communicators(self._known))
-        for wake in self._wakers:
-            wake()
         return False
 
     def done(self) -> bool:
@@ -96,7 +91,7 @@ def start_teardown(
     grace: Seconds | None = None,
     mode: Modes = "auto",
     error: BaseException | None = None,
-    wake_proxies: bool = False,
+    wake_proxies: bool = True,
 ) -> PendingTeardown:
     """Starts `teardown` and returns at once."""
     budget = Budget.of(timeout, grace)
@@ -120,7 +115,7 @@ def teardown(
     grace: Seconds | None = None,
     mode: Modes = "auto",
     error: BaseException | None = None,
-    wake_proxies: bool = False,
+    wake_proxies: bool = True,
 ) -> Report:
     """Frees all of `communicators` at once, and returns within `timeout`.
 

@@ -85,7 +85,7 @@ class Abort:
         self._users.report_is_wanted.set(None)
         closings = list(self._raw.values())
         for comm in list(self._raw):
-            comm._native.request_abort()  # This ends every use of it by this thread.
+            comm._native.request_abort(True)  # This ends every use of it by this thread.
         if self._call is not None:
             limit.shifted(timing.worst_abort_after(0)).wait(self._call.ended)
 

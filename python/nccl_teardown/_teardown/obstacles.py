@@ -7,10 +7,9 @@ import functools
 from collections.abc import Sequence
 
 from .. import _core
-from .._base import timing
+from .._base import early_wake, timing
 from .._base.background_call import BackgroundCall
 from .._base.clock import Deadline, Latch
-from .._base.library import proxy_waker
 from .._base.stop import StopSignal
 from .._context import Context
 from .._errors import NcclResult, describe
@@ -55,17 +54,17 @@ class Obstacles:
         end: Deadline,
     ) -> None:
         """Waits for the frees, and removes what it can of what holds them up."""
-        wake = proxy_waker(library) if library and self._wakes else None
+        with early_wake.while_freeing(library, self._wakes):
+            self._wait_for(frees, targets, end)
 
+    def _wait_for(self, frees: BackendFrees, targets: Sequence[Target], end: Deadline) -> None:
         def is_over(deadline: Deadline) -> bool:
-            if wake is not None:
-                wake()
             # NCCL's destroy can wait for a member that frees the group only with the world.
             awaited = self._is_alone and self._peers and self._peers.monitor.someone_is_waiting()
             return frees.wait(deadline) or bool(awaited and past_polls.passed())
 
         def wait(deadline: Deadline) -> bool:
-            if wake is None and not self._is_alone:
+            if not self._is_alone:
                 return frees.wait(deadline)
             return deadline.wait_in_slices(lambda length: is_over(deadline.within(length)))
 
