@@ -14,7 +14,7 @@ class SignalsBlocked {
   SignalsBlocked() {
     sigset_t blocked;
     sigfillset(&blocked);
-    // Faults must reach their handlers, and SIGURG wakes the proxy threads that NCCL starts.
+    // Faults must reach their handlers, and SIGURG asks a thread for its stack.
     for (int signal : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGTRAP, SIGSYS, SIGURG}) {
       sigdelset(&blocked, signal);
     }

@@ -180,6 +180,7 @@ class Context:
         self.clock, self.system, self.torch = clock or Clock(), system or System(), torch or Torch()
         self.hurry, self.leaks, self.claims, self.blocks = Hurry(), Leaks(), Claims(), Blocks()
         self.only_observes = False  # Then even a job that has failed may still capture a graph.
+        self.wake_proxies = True  # The option of the job in charge, which holds for every call.
         self.communicators = OpenCommunicators()
         self.changed = self.clock.alarm()  # Rung for news, such as a failure or a peer's question.
         # What runs as an atexit handler, and what runs after all of them.

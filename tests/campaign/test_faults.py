@@ -178,7 +178,8 @@ def check_report(process, report, plan, is_split):
 
 def start(ranks, plan):
     flags = [f"--teardown-timeout={TIMEOUT}", f"--peer-timeout={PEER_TIMEOUT}", "--report-dir=."]
-    options = {"runner": flags + ["--wake-proxies"] * plan["wake"], "hook_timeout": HOOK_TIMEOUT}
+    flags.append("--wake-proxies" if plan["wake"] else "--no-wake-proxies")
+    options = {"runner": flags, "hook_timeout": HOOK_TIMEOUT}
     if plan["agents"]:
         return ranks.on_nodes(main, plan["agents"], env=NCCL_LOG, **options, **plan)
     variables = NCCL_LOG | {RANKS_PER_HOST: str(plan["per_host"])}

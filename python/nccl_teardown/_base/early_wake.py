@@ -4,7 +4,7 @@
 already asleep finishes one whole poll, so call `prepare` before the communicators are made. Any
 thread may call anything here, and nothing blocks.
 
-Whatever says "off" wins: the call's argument, the job's option, or a variable.
+A variable that turns it off wins over every argument.
 """
 
 from __future__ import annotations
@@ -20,22 +20,15 @@ PASSED = frozenset({20, 21, 22, 24, 25, 26, 27, 28, 29, 30, 31, 32})
 
 _OFF = ("0", "false", "no", "off")
 _SWITCHES = {"NCCL_TEARDOWN_WAKE_PROXIES": _OFF, "NCCL_TEARDOWN": (*_OFF, "observe")}
-_job_allows = True
-
-
-def follow_job(wake_proxies: bool) -> None:
-    """Makes a job's option hold for every call in the process. Pass True once there is no job."""
-    global _job_allows
-    _job_allows = wake_proxies
 
 
 def why_off() -> str:
-    """What has turned it off for the whole process, or "" if nothing has."""
+    """The variable that has turned it off for the whole process, or "" if none has."""
     for variable, words in _SWITCHES.items():
         value = os.environ.get(variable, "").strip().lower()
         if value in words:
             return f"{variable} is {value}"
-    return "" if _job_allows else "the job has wake_proxies=False"
+    return ""
 
 
 def _why_not_this_version(library: _core.Library) -> str:

@@ -32,7 +32,7 @@ OPTIONS = {
     "exit_timeout": "seconds that the interpreter gets after a failure",
     "stuck_exit_code": "exit code of finished work whose teardown was stuck",
     "report_dir": "folder for each rank's report, as rank-N.json",
-    "wake_proxies": "wake NCCL's proxy threads to free faster",
+    "wake_proxies": "end the poll of NCCL's proxy threads early, to free faster (default)",
     "keep_watchdog": "leave torch's NCCL watchdog as it is",
     "preempt_signals": "signals that mean preemption",
     "termination_log": "file for the cause of a failure",
@@ -65,6 +65,11 @@ def _parser() -> argparse.ArgumentParser:
             how, summary = {"metavar": "VALUE"}, f"{summary} (default: {shown})"
         parser.add_argument(usual, help=summary, **how)
         parser.add_argument(other, help=argparse.SUPPRESS, **how)
+        if default is True:
+            usual, other = _flags(f"no_{name}")
+            how = {"action": "store_const", "const": "0", "dest": name}
+            parser.add_argument(usual, help="turn that off", **how)
+            parser.add_argument(other, help=argparse.SUPPRESS, **how)
     return parser
 
 

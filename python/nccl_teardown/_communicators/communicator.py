@@ -51,6 +51,14 @@ class _Statuses(dict[int, Status]):
 _statuses = _Statuses()
 
 
+def _prepare_wake(library: _core.Library) -> bool:
+    """False, and nothing is changed, if the job in charge or a variable has turned it off."""
+    if not current_context().wake_proxies or early_wake.why_off():
+        return False
+    early_wake.prepare(library)
+    return True
+
+
 class Communicator:
     """Owns one ncclComm_t. Make it with `adopt` or `create`.
 
@@ -104,7 +112,7 @@ class Communicator:
         except BaseException:
             native.disown()
             raise
-        early_wake.prepare(bound)
+        _prepare_wake(bound)
         return cls._wrap(native, bound, label)
 
     @classmethod
@@ -130,7 +138,7 @@ class Communicator:
         blocking = arguments.flag("blocking", blocking)
         label = inputs.name(name, f"rank {rank} of {size}")
         bound = libraries.load(library)
-        early_wake.prepare(bound)
+        _prepare_wake(bound)
         native = _core.Communicator.create(bound, identity, rank, size, index, blocking)
         return cls._wrap(native, bound, label)
 
@@ -265,9 +273,7 @@ class Communicator:
     ) -> Closing:
         self._cause = self._cause or arguments.cause_to_abort(mode, error)
         current_context().communicators.discard(self)
-        wake = wake and not early_wake.why_off()
-        if wake:
-            early_wake.prepare(self._library)
+        wake = wake and _prepare_wake(self._library)
         return Closing(self._native, self.name, mode, self._cause, grace, wake)
 
     def _abort_for(self, cause: Cause) -> Closing:

@@ -65,7 +65,7 @@ def torch_of(link: Link, group: Backend) -> Torch:
 
     idle = (
         "try_to_bind bind_for_reading current_device device_is_dead has_captured_graphs "
-        "watch_frees leak"
+        "watch_frees leak nccl_library"
     )
     vars(torch).update(
         dict.fromkeys(idle.split(), _nothing),

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from .._base import early_wake
 from .._base.arguments import Seconds
 from .._base.patching import Function, Patches
 from .._errors import describe
@@ -53,12 +54,21 @@ def _save_started(future: Any) -> None:
         track_unasked(future)
 
 
+def _prepare_wake(process: Process, options: Options | None) -> None:
+    """Call before torch makes a communicator, so that its threads' first poll can be ended."""
+    if options is None or not options.wake_proxies:
+        return
+    if (library := process.torch.nccl_library()) is not None:
+        early_wake.prepare(library)
+
+
 def take_over_watchdog(process: Process, patches: Patches, expected: Options | None) -> None:
     """`expected` are the options of a job that has yet to open."""
 
     def make_group(make: Callable[[], Any]) -> Any:
         now = current()
         options = now.options or expected
+        _prepare_wake(now, options)
         if options is None or options.keep_watchdog:
             return make()
         made, backends = now.torch.watchdogs.make_quietly(make)
@@ -87,6 +97,8 @@ def world_changed(process: Process) -> None:
 def _follow_charge(process: Process) -> None:
     """Brings the patches, the monitor and the signals into line. For the holder of the lock."""
     options = process.options
+    process.context.wake_proxies = options is None or options.wake_proxies
+    _prepare_wake(process, options)
     if options is None:
         process.patches.undo(["torch"])
         process.watchdog.tidy()
@@ -188,7 +200,7 @@ def install(
     *,
     teardown_timeout: Seconds = DEFAULT.teardown_timeout,
     peer_timeout: Seconds = DEFAULT.peer_timeout,
-    wake_proxies: bool = DEFAULT.off,
+    wake_proxies: bool = DEFAULT.on,
     keep_watchdog: bool = DEFAULT.off,
 ) -> None:
     """Makes `torch.distributed.destroy_process_group` the bounded one, whoever calls it.

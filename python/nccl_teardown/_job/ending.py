@@ -132,7 +132,7 @@ def destroy_process_group(
     error: BaseException | None = None,
     peer_timeout: Seconds | None = None,
     graphs: Iterable[Any] = (),
-    wake_proxies: bool = False,
+    wake_proxies: bool = True,
 ) -> Report:
     """Tears down one torch process group, a sequence of them, or the world, under a deadline.
 

@@ -115,7 +115,7 @@ def guard(
     peer_timeout: Seconds = DEFAULT.peer_timeout,
     on_peer_failure: Literal["report", "exit"] = DEFAULT.report,
     preempt_timeout: Seconds = DEFAULT.preempt_timeout,
-    wake_proxies: bool = DEFAULT.off,
+    wake_proxies: bool = DEFAULT.on,
     keep_watchdog: bool = DEFAULT.off,
     preempt_signals: Signals = DEFAULT.preempt_signals,
     termination_log: str | os.PathLike[str] | None = DEFAULT.none,

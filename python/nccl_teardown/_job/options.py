@@ -1,7 +1,7 @@
 """The options that the ways in share, and where their values come from.
 
 A value that the program sets beats the runner's flag, which beats the environment, which beats a
-default.
+default. The exception is NCCL_TEARDOWN_WAKE_PROXIES=0, which `_base.early_wake` obeys in any case.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ class Options:
     peer_timeout: float = timing.PEER_TIMEOUT
     on_peer_failure: str = "report"
     preempt_timeout: float = timing.PREEMPT_TIMEOUT
-    wake_proxies: bool = False
+    wake_proxies: bool = True
     keep_watchdog: bool = False
     preempt_signals: tuple[signal.Signals, ...] = PREEMPTING
     termination_log: Path | None = None
@@ -110,6 +110,7 @@ DEFAULT: Any = SimpleNamespace(
     hang_warning=Default(int(timing.HANG_WARNING)),
     report=Default("report"),
     exit=Default("exit"),
+    on=Default(True),
     off=Default(False),
     none=Default(None),
 )

@@ -41,7 +41,7 @@ class Obstacles:
         self._clock, self._torch, self._device = context.clock, context.torch, device
         self._peers, self._notes, self._whole_world = peers, notes, request.whole_world
         self._wakes, self._is_alone, self._at_exit = (
-            request.wake_proxies,
+            request.wake_proxies and context.wake_proxies,
             request.alone,
             request.at_exit,
         )

@@ -47,7 +47,7 @@ class Request:
     # How long this rank's own work gets before the deadline starts, unless it is proven stuck.
     work_timeout: float | None = None
     graphs: list[Any] = field(default_factory=list)
-    wake_proxies: bool = False
+    wake_proxies: bool = True
     # Whether `error` is only in hand, and may yet be caught. Work that can finish then does.
     is_provisional: bool = False
     # For torch's own call on a subgroup, which no other member has to make.
@@ -76,7 +76,7 @@ class Request:
         error: object = None,
         peer_timeout: object = None,
         graphs: object = (),
-        wake_proxies: object = False,
+        wake_proxies: object = True,
     ) -> Request:
         """Raises for whatever is wrong, and touches nothing."""
         named = None if group is None else listed_groups(torch, group)

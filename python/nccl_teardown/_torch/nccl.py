@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import sys
 import threading
 from collections.abc import Callable
 
@@ -12,14 +13,17 @@ from .. import _core
 from .._base import timing
 from .._errors import NcclError, NcclResult
 from .libraries import gpu_library, path_of
-from .registries import Backend, Group, c10d, need
+from .registries import C10D, Backend, Group, c10d, need
 from .watchdogs import is_reconfigurable
 
 _LOG_ERRORS_ONLY = 2
 
 
 def library() -> _core.Library | None:
-    """The NCCL that torch calls. None if torch has linked it statically and hidden it."""
+    """The NCCL that torch calls. None if torch has linked it statically and hidden it, or if
+    the program has not imported torch."""
+    if C10D not in sys.modules:
+        return None
     try:
         return _core.Library.bind(gpu_library())
     except RuntimeError:

@@ -52,7 +52,7 @@ class TeardownCallback(*_BASES):  # type: ignore[misc]
         peer_timeout: Seconds = DEFAULT.peer_timeout,
         on_peer_failure: Literal["report", "exit"] = DEFAULT.exit,
         preempt_timeout: Seconds = DEFAULT.preempt_timeout,
-        wake_proxies: bool = DEFAULT.off,
+        wake_proxies: bool = DEFAULT.on,
         keep_watchdog: bool = DEFAULT.off,
         preempt_signals: Signals = DEFAULT.preempt_signals,
         termination_log: str | os.PathLike[str] | None = DEFAULT.none,

@@ -39,7 +39,7 @@ def install(
     *,
     teardown_timeout: Seconds = DEFAULT.teardown_timeout,
     peer_timeout: Seconds = DEFAULT.peer_timeout,
-    wake_proxies: bool = DEFAULT.off,
+    wake_proxies: bool = DEFAULT.on,
     keep_watchdog: bool = DEFAULT.off,
 ) -> None:
     """`nccl_teardown.install`, plus Megatron's own ends. A second call only changes the options.

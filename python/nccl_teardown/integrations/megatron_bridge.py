@@ -20,7 +20,7 @@ def install(
     *,
     teardown_timeout: Seconds = DEFAULT.teardown_timeout,
     peer_timeout: Seconds = DEFAULT.peer_timeout,
-    wake_proxies: bool = DEFAULT.off,
+    wake_proxies: bool = DEFAULT.on,
     keep_watchdog: bool = DEFAULT.off,
 ) -> None:
     """The megatron integration, plus Bridge's own ends. A second call only changes the options."""
