@@ -3,6 +3,7 @@
 #include <sys/timerfd.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <cstdint>
 
 namespace teardown {
@@ -29,6 +30,11 @@ bool Doorbell::open() {
   int made = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK);
   if (made < 0) return false;
   set(made, 0);
+  if (!isSignedWith(made, signatureOf(this))) {  // A kernel may drop a disarmed timer's interval.
+    close(made);
+    errno = ENOTSUP;
+    return false;
+  }
   descriptor_ = made;
   return true;
 }

@@ -10,8 +10,8 @@
 
 namespace teardown {
 
-// Any thread may call descriptor(). Callers of the rest take turns. No method blocks, and
-// none closes a descriptor.
+// Any thread may call descriptor(). Callers of the rest take turns. No method blocks. The
+// descriptor is never read, written or closed.
 class Doorbell {
  public:
   // Makes a silent descriptor, unless it still has one. False, with errno, if it cannot.

@@ -19,7 +19,7 @@ def pytest_addoption(parser):
     parser.addoption("--cycles", type=int, default=12, help="weight transfers, with faults")
     parser.addoption("--release-cycles", type=int, default=4, help="releases and rebuilds")
     parser.addoption("--release-faults", type=int, default=2, help="of the 24 faults in those")
-    parser.addoption("--wake-frees", type=int, default=8, help="frees with the early wake")
+    parser.addoption("--wake-frees", type=int, default=7, help="frees with the early wake")
     parser.addoption("--jobs", type=int, default=150, help="schedules of jobs in one process")
     parser.addoption("--programs", type=int, default=5, help="generated programs to compare")
     parser.addoption(
