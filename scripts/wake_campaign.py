@@ -30,6 +30,7 @@ VERSIONS = (
     "2.30.7",
     "2.31.2",
     "2.32.3",
+    "2.32.7",
 )
 _FIRST_FOR_CUDA_13 = 28
 _DOWNLOAD_LIMIT = 1800

@@ -17,7 +17,8 @@ def test_frees_leave_a_live_communicator_right(raw_ranks, hosts, request, record
 
     frees = request.config.getoption("wake_frees")
     first_seed = request.config.getoption("first_seed")
-    variables = {RANKS_PER_HOST: str(2 // hosts)}
+    # NCCL 2.24 and 2.25 use cuMem for host memory without asking whether the device has it.
+    variables = {RANKS_PER_HOST: str(2 // hosts), "NCCL_CUMEM_HOST_ENABLE": "0"}
     job = raw_ranks(main, env=variables, frees=frees, first_seed=first_seed).succeed(60 + 3 * frees)
     record_property("hosts", hosts)
     for process in job:
