@@ -16,13 +16,11 @@ from xml.etree import ElementTree
 
 from .environments import ROOT
 
-# 2.23 is left out because of what its source says: see docs/contributors/early-wake.md.
+# docs/contributors/early-wake.md says why 2.23 to 2.25 are left out.
 VERSIONS = (
     "2.20.5",
     "2.21.5",
     "2.22.3",
-    "2.24.3",
-    "2.25.1",
     "2.26.2",
     "2.27.7",
     "2.28.9",
@@ -67,7 +65,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("versions", nargs="*", default=VERSIONS, help="such as 2.32.3")
     parser.add_argument(
-        "--frees", type=int, default=210, help="for each rank, number of hosts and version"
+        "--frees", type=int, default=250, help="for each rank, number of hosts and version"
     )
     parser.add_argument("--wheels", type=Path, help="a folder that keeps the downloads")
     options = parser.parse_args()

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from .. import _core
 
 # The minor versions of NCCL 2 on which `python -m scripts.wake_campaign` has passed.
-PASSED = frozenset({20, 21, 22, 24, 25, 26, 27, 28, 29, 30, 31, 32})
+PASSED = frozenset({20, 21, 22, 26, 27, 28, 29, 30, 31, 32})
 
 _OFF = ("0", "false", "no", "off")
 _SWITCHES = {"NCCL_TEARDOWN_WAKE_PROXIES": _OFF, "NCCL_TEARDOWN": (*_OFF, "observe")}
@@ -38,7 +38,7 @@ def _why_not_this_version(library: _core.Library) -> str:
     if (major, minor) == (2, 23):
         return "an abort in NCCL 2.23 can rely on the delay to let its kernels end"
     if major != 2 or minor not in PASSED:
-        return f"its campaign has not been run on NCCL {major}.{minor}"
+        return f"its campaign has not passed on NCCL {major}.{minor}"
     return ""
 
 
