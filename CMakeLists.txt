@@ -23,8 +23,8 @@ install(TARGETS _core DESTINATION nccl_teardown)
 # The simulated device takes the names of the driver's libraries. It is installed outside every
 # search path, so only `nccl-teardown simulate` loads it.
 set(simulator
-  device_comm driver faults hosts kernel link machine math_libraries modules nccl_calls operation
-  pace redirect resolver runtime_device runtime_work torch_kernels unmodelled)
+  cuda_bindings device_comm driver faults hosts kernel link lookup machine math_libraries modules
+  nccl_calls operation pace redirect resolver runtime_device runtime_work torch_kernels unmodelled)
 list(TRANSFORM simulator REPLACE ".+" "csrc/simulator/\\0.cpp")
 add_library(cuda SHARED ${simulator})
 add_library(nvidia-ml SHARED csrc/simulator/nvml.cpp)

@@ -20,6 +20,7 @@ struct Machine {
   std::mutex mutex;
   std::vector<Stream*> streams;
   Stream* defaults[kDevices] = {};
+  std::vector<Stream*> blocking[kDevices];
   std::map<uintptr_t, Block> blocks;
 };
 
@@ -36,21 +37,23 @@ Machine& machine() {
   return *instance;
 }
 
-void waitForDevice() {
+void waitForDevice(int device) {
   for (Stream* stream : allStreams()) {
-    if (stream->device == current) stream->wait(stream->mark());
+    if (stream->device == device) stream->wait(stream->mark());
   }
 }
 
 }  // namespace
 
 void Stream::push(Work work) {
+  followPartners();
   std::lock_guard lock(mutex_);
   if (capture) return capture->work.push_back(std::move(work));
   enqueue(std::move(work));
 }
 
 void Stream::launch(Work work, size_t limit) {
+  followPartners();
   std::unique_lock lock(mutex_);
   if (capture) return capture->work.push_back(std::move(work));
   changed_.wait(lock, [&] { return !limit || launches_.size() < limit || stickyError(device); });
@@ -72,7 +75,38 @@ void Stream::enqueue(Work work) {
   std::thread([this] { drain(); }).detach();
 }
 
-void Stream::pushOrRun(Work work) { !capture&& reached(mark()) ? work() : push(std::move(work)); }
+void Stream::pushOrRun(Work work) {
+  followPartners();
+  if (!capture && reached(mark())) {
+    work();
+  } else {
+    push(std::move(work));
+  }
+}
+
+bool Stream::isDefault() {
+  std::lock_guard lock(machine().mutex);
+  return this == machine().defaults[device];
+}
+
+std::vector<Stream*> Stream::partners() {
+  if (flags & kNonBlocking) return {};
+  std::lock_guard lock(machine().mutex);
+  Stream* defaultStream = machine().defaults[device];
+  if (this == defaultStream) return machine().blocking[device];
+  if (!defaultStream) return {};
+  return {defaultStream};
+}
+
+void Stream::followPartners() {
+  if (capture) return;
+  for (Stream* partner : partners()) {
+    uint64_t position = partner->mark();
+    if (partner->reached(position)) continue;
+    std::lock_guard lock(mutex_);
+    enqueue([partner, position] { partner->wait(position); });
+  }
+}
 
 uint64_t Stream::mark() {
   std::lock_guard lock(mutex_);
@@ -154,16 +188,19 @@ int attribute(int which) {
   }
 }
 
-Stream* newStream() {
+Stream* newStream(unsigned flags, int priority) {
+  auto* stream = new Stream(current, flags, priority);
   std::lock_guard lock(machine().mutex);
-  return machine().streams.emplace_back(new Stream(current));
+  machine().streams.push_back(stream);
+  if (!(flags & Stream::kNonBlocking)) machine().blocking[current].push_back(stream);
+  return stream;
 }
 
 Stream* streamOf(void* handle) {
   if (reinterpret_cast<uintptr_t>(handle) > 2) return static_cast<Stream*>(handle);
   std::lock_guard lock(machine().mutex);
   Stream*& stream = machine().defaults[current];
-  if (!stream) stream = machine().streams.emplace_back(new Stream(current));
+  if (!stream) stream = machine().streams.emplace_back(new Stream(current, 0, 0));
   return stream;
 }
 
@@ -172,14 +209,14 @@ std::vector<Stream*> allStreams() {
   return machine().streams;
 }
 
-Error synchronizeDevice() {
+Error synchronizeDevice(int device) {
   for (Stream* stream : allStreams()) {
-    if (Graph* capture = stream->capture; capture && stream->device == current) {
+    if (Graph* capture = stream->capture; capture && stream->device == device) {
       capture->invalidated = true;
       return kCaptureUnsupported;
     }
   }
-  waitForDevice();
+  waitForDevice(device);
   return kOk;
 }
 
@@ -197,7 +234,7 @@ Error allocate(void** pointer, size_t size, bool pinned) {
 
 int release(void* pointer) {
   if (!pointer) return kOk;
-  waitForDevice();
+  waitForDevice(current);
   if (int error = stickyError(current)) return error;
   std::unique_lock lock(machine().mutex);
   auto block = machine().blocks.extract(reinterpret_cast<uintptr_t>(pointer));

@@ -21,6 +21,7 @@ namespace simulator {
 constexpr int kDevices = 8;
 constexpr int kFirstBus = 0xa0;
 constexpr int kCudaVersion = 13000;
+constexpr char kDeviceName[] = "Simulated device";
 constexpr size_t kDeviceMemory = size_t{16} << 30;
 
 // The runtime and the driver agree on these codes.
@@ -58,9 +59,15 @@ struct Graph {
 
 // Runs work in order, on a thread that exists only while there is some. Never freed, because
 // events and queued work keep pointing to it. Any thread may call.
+//
+// As in CUDA, work on a device's default stream first waits for the work on its blocking streams,
+// and the other way round. A stream is blocking unless it was made with kNonBlocking.
 class Stream {
  public:
-  explicit Stream(int device) : device(device) {}
+  static constexpr unsigned kNonBlocking = 1;
+
+  Stream(int device, unsigned flags, int priority)
+      : device(device), flags(flags), priority(priority) {}
   void push(Work work);
   // As `push`, but first blocks while `limit` launches are unfinished, unless that is 0.
   void launch(Work work, size_t limit);
@@ -74,8 +81,15 @@ class Stream {
   // Also returns once the device has a sticky error.
   void wait(uint64_t position);
   void wakeWaiters();
+  // The streams whose work comes before this one's next, with no event between them.
+  std::vector<Stream*> partners();
+  // Makes what is queued next wait for them. `push`, `launch` and `pushOrRun` do this themselves.
+  void followPartners();
+  bool isDefault();
 
   const int device;
+  const unsigned flags;
+  const int priority;  // Only reported: streams never compete.
   Graph* capture = nullptr;
 
  private:
@@ -111,12 +125,12 @@ inline int deviceAtBus(const char* busId) {
   return static_cast<int>(std::strtol(std::strchr(busId, ':') + 1, nullptr, 16)) - kFirstBus;
 }
 
-Stream* newStream();
+Stream* newStream(unsigned flags, int priority = 0);
 // Resolves the handles that stand for a default stream.
 Stream* streamOf(void* handle);
 std::vector<Stream*> allStreams();
 // As with a real driver, this fails during a graph capture on the device, and spoils the capture.
-Error synchronizeDevice();
+Error synchronizeDevice(int device);
 
 Error allocate(void** pointer, size_t size, bool pinned);
 // Waits for the device first, as cudaFree does.

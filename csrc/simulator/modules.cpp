@@ -1,6 +1,7 @@
 // The CUDA driver: kernels that torch and Triton compile while they run. They compute nothing.
 #include "entry.h"
 #include "pace.h"
+#include "unmodelled.h"
 
 using namespace simulator;
 
@@ -12,12 +13,22 @@ int functionAttribute(int which) {
 }
 
 // The launchers ask for a pointer's address on the device, to refuse a tensor that is on the host.
+// ncclMemFree asks for its device.
 Error describePointer(void* out, int which, void* pointer) {
-  constexpr int kDevicePointer = 3;
-  if (which != kDevicePointer) return kNotSupported;
-  if (!findBlock(pointer)) return kInvalidValue;
-  *static_cast<void**>(out) = pointer;
-  return kOk;
+  enum { kDevicePointer = 3, kDeviceIndex = 9 };
+  auto block = findBlock(pointer);
+  if (!block) return kInvalidValue;
+  switch (which) {
+    case kDevicePointer:
+      *static_cast<void**>(out) = pointer;
+      return kOk;
+    case kDeviceIndex:
+      *static_cast<int*>(out) = block->device;
+      return kOk;
+    default:
+      notModelled("attribute " + std::to_string(which) + " of cuPointerGetAttribute");
+      return kNotSupported;
+  }
 }
 
 }  // namespace

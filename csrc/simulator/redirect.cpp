@@ -111,11 +111,10 @@ void forEachFunction(const Library& library, unsigned table,
   munmap(image, size);
 }
 
-void* runtimeFunction(std::string_view name) {
-  // The real runtime names errors without a device.
-  if (!startsWith(name, "cuda") || startsWith(name, "cudaGetError")) return nullptr;
-  void* modelled = entryPoint(name.data());
-  return modelled ? modelled : refusal(name.data(), kNotSupported);
+// From now on the dynamic linker finds `target` under this symbol of the library at `base`.
+void pointSymbolAt(Elf64_Sym* symbol, uintptr_t base, void* target) {
+  if (!makeWritable(symbol, sizeof *symbol)) return;
+  symbol->st_value = reinterpret_cast<uintptr_t>(target) - base;
 }
 
 // NCCL links the CUDA runtime statically, but keeps its symbol table.
@@ -134,9 +133,8 @@ void wrapExports(const Library& library) {
   forEachFunction(library, SHT_DYNSYM, [&](const Function& function) {
     if (!startsWith(function.name, "nccl")) return;
     nccl().functions[function.name] = function.code;
-    void* wrapper = entryPoint(function.name);
-    if (wrapper && makeWritable(function.loadedSymbol, sizeof(Elf64_Sym))) {
-      function.loadedSymbol->st_value = reinterpret_cast<uintptr_t>(wrapper) - library.base;
+    if (void* wrapper = entryPoint(function.name)) {
+      pointSymbolAt(function.loadedSymbol, library.base, wrapper);
     }
   });
 }
@@ -155,6 +153,27 @@ __attribute__((constructor)) void start() {
 void* entryPoint(const char* name) {
   static void* self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
   return dlsym(self, name);
+}
+
+void* runtimeFunction(std::string_view name) {
+  // The real runtime names errors without a device.
+  if (!startsWith(name, "cuda") || startsWith(name, "cudaGetError")) return nullptr;
+  void* modelled = entryPoint(name.data());
+  return modelled ? modelled : refusal(name.data(), kNotSupported);
+}
+
+void* wrapExport(const char* name, void* wrapper) {
+  void* function = dlsym(RTLD_DEFAULT, name);
+  if (!function) return nullptr;
+  Dl_info info;
+  void* symbol = nullptr;
+  void* owner = nullptr;
+  dladdr1(function, &info, &symbol, RTLD_DL_SYMENT);
+  dladdr1(function, &info, &owner, RTLD_DL_LINKMAP);
+  if (symbol && owner) {
+    pointSymbolAt(static_cast<Elf64_Sym*>(symbol), static_cast<link_map*>(owner)->l_addr, wrapper);
+  }
+  return function;
 }
 
 void redirectLibrary(const char* part, const std::function<void*(std::string_view)>& choose) {

@@ -17,7 +17,7 @@ struct PropertyLayout {
 void fillProperties(char* out, int device, PropertyLayout layout) {
   auto put = [out](size_t offset, auto value) { memcpy(out + offset, &value, sizeof value); };
   memset(out, 0, layout.size);
-  strcpy(out, "Simulated device");
+  strcpy(out, kDeviceName);
   put(256, char(device + 1));  // uuid
   put(288, kDeviceMemory);     // totalGlobalMem
   put(296, size_t{49152});     // sharedMemPerBlock
@@ -62,6 +62,13 @@ void copy(void* to, const void* from, size_t size, Stream* stream) {
   if (!findBlock(to) && !stream->capture) stream->wait(stream->mark());
 }
 
+// It comes after the work on the default stream, and the host waits for it.
+void copyNow(void* to, const void* from, size_t size) {
+  Stream* stream = streamOf(nullptr);
+  copy(to, from, size, stream);
+  stream->wait(stream->mark());
+}
+
 }  // namespace
 
 HOST_ENTRY(cudaGetDeviceCount(int* count), redirectSharedRuntime(), *count = kDevices)
@@ -71,7 +78,8 @@ HOST_ENTRY(cudaDriverGetVersion(int* version), *version = kCudaVersion)
 HOST_ENTRY(cudaRuntimeGetVersion(int* version), *version = kCudaVersion)
 DEVICE_ENTRY(cudaGetLastError(), )
 DEVICE_ENTRY(cudaPeekAtLastError(), )
-DEVICE_ENTRY(cudaDeviceSynchronize(), if (Error error = synchronizeDevice()) return error)
+DEVICE_ENTRY(cudaDeviceSynchronize(),
+             if (Error error = synchronizeDevice(currentDevice())) return error)
 DEVICE_ENTRY(cudaDeviceSetLimit(), )
 HOST_ENTRY(cudaDeviceGetAttribute(int* value, int which), *value = attribute(which))
 HOST_ENTRY(cudaDeviceCanAccessPeer(int* can), *can = 0)
@@ -92,8 +100,9 @@ DEVICE_ENTRY(cudaHostGetDevicePointer(void** out, void* pointer), *out = pointer
 DEVICE_ENTRY(cudaMemPoolCreate(uintptr_t* pool), *pool = 8)
 DEVICE_ENTRY(cudaMemPoolSetAttribute(), )
 DEVICE_ENTRY(cudaMemPoolDestroy(), )
-DEVICE_ENTRY(cudaMemset(void* to, int value, size_t size), memset(to, value, size))
-DEVICE_ENTRY(cudaMemcpy(void* to, const void* from, size_t size), memmove(to, from, size))
+DEVICE_ENTRY(cudaMemset(void* to, int value, size_t size),
+             streamOf(nullptr)->pushOrRun([=] { memset(to, value, size); }))
+DEVICE_ENTRY(cudaMemcpy(void* to, const void* from, size_t size), copyNow(to, from, size))
 DEVICE_ENTRY(cudaMemsetAsync(void* to, int value, size_t size, void* stream),
              streamOf(stream)->pushOrRun([=] { memset(to, value, size); }))
 

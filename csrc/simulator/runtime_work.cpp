@@ -41,6 +41,7 @@ Event snapshot(const Event* event) {
 }
 
 void record(Event* event, Stream* stream) {
+  stream->followPartners();
   bool timed = snapshot(event).timed;
   auto time = timed && !stream->capture ? std::make_shared<Clock::time_point>() : nullptr;
   if (time) stream->pushOrRun([time] { *time = Clock::now(); });
@@ -90,15 +91,26 @@ bool spoilsCapture(Stream* stream) {
   return capture != nullptr;
 }
 
+// The default stream is idle only when its partners are.
+std::vector<Stream*> streamsToAwait(Stream* stream) {
+  std::vector<Stream*> streams;
+  if (stream->isDefault()) streams = stream->partners();
+  streams.push_back(stream);
+  return streams;
+}
+
 Error synchronize(Stream* stream) {
   if (spoilsCapture(stream)) return kCaptureUnsupported;
-  stream->wait(stream->mark());
+  for (Stream* awaited : streamsToAwait(stream)) awaited->wait(awaited->mark());
   return kOk;
 }
 
 Error query(Stream* stream) {
   if (spoilsCapture(stream)) return kCaptureUnsupported;
-  return stream->reached(stream->mark()) ? kOk : kNotReady;
+  for (Stream* awaited : streamsToAwait(stream)) {
+    if (!awaited->reached(awaited->mark())) return kNotReady;
+  }
+  return kOk;
 }
 
 Error recordContext(int device, Event* event) {
@@ -146,14 +158,17 @@ struct Dim3 {
 
 }  // namespace
 
-DEVICE_ENTRY(cudaStreamCreate(Stream** stream), *stream = newStream())
-DEVICE_ENTRY(cudaStreamCreateWithFlags(Stream** stream), *stream = newStream())
-DEVICE_ENTRY(cudaStreamCreateWithPriority(Stream** stream), *stream = newStream())
+DEVICE_ENTRY(cudaStreamCreate(Stream** stream), *stream = newStream(0))
+DEVICE_ENTRY(cudaStreamCreateWithFlags(Stream** stream, unsigned flags), *stream = newStream(flags))
+DEVICE_ENTRY(cudaStreamCreateWithPriority(Stream** stream, unsigned flags, int priority),
+             *stream = newStream(flags, priority))
 DEVICE_ENTRY(cudaStreamDestroy(), )
 DEVICE_ENTRY(cudaStreamGetId(void* stream, Stream** id), *id = streamOf(stream))
 DEVICE_ENTRY(cudaStreamSynchronize(void* stream),
              if (Error error = synchronize(streamOf(stream))) return error)
-DEVICE_ENTRY(cudaStreamGetPriority(void*, int* priority), *priority = 0)
+DEVICE_ENTRY(cudaStreamGetFlags(void* stream, unsigned* flags), *flags = streamOf(stream)->flags)
+DEVICE_ENTRY(cudaStreamGetPriority(void* stream, int* priority),
+             *priority = streamOf(stream)->priority)
 DEVICE_ENTRY(cudaStreamWaitEvent(void* stream, Event* event),
              waitFor(streamOf(stream), snapshot(event)))
 DEVICE_ENTRY(cudaLaunchHostFunc(void* stream, HostFunction function, void* data),
