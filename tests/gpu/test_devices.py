@@ -74,6 +74,15 @@ def test_two_ranks_destroy_abort_and_release_stuck_work(gpu_ranks, blocking):
     gpu_ranks(main, blocking=blocking).succeed()
 
 
+def test_the_early_wake_leaves_a_live_communicator_right(gpu_ranks):
+    def main():
+        from support import wake_rounds
+
+        wake_rounds.run(frees=16)
+
+    gpu_ranks(main).succeed(80)
+
+
 def test_process_groups_healthy_stuck_and_healthy_again(gpu_ranks, nccl_backend):
     def main(backend):
         for case in ("healthy", "stuck", "again"):
@@ -392,20 +401,3 @@ def test_the_cpu_that_waiting_takes(gpu_ranks):
 
     job = gpu_ranks(main).wait(ranks=[0])
     assert job[0].code == 0, job
-
-
-@both_modes
-def test_waking_the_proxy_threads(gpu_ranks, blocking):
-    def main(blocking):
-        me = rank.raw()
-        for stuck in (False, True):
-            comms = [me.connect(name, blocking=blocking) for name in "ab"]
-            if stuck and rank.index == 0:
-                me.all_reduce(comms[0])
-            me.meet()
-            report = nt.teardown(comms, timeout=15, grace=2 if stuck else None, wake_proxies=True)
-            rank.note(**{f"seconds, stuck={stuck}": report.seconds})
-            assert report.released and all(map(me.is_idle, comms)), report
-            assert rank.index != 0 or report.clean == (not stuck), report
-
-    gpu_ranks(main, blocking=blocking).succeed()

@@ -10,7 +10,7 @@ import pytest
 import torch.distributed as dist
 
 import nccl_teardown as nt
-from nccl_teardown._cli.run import options_from
+from nccl_teardown._cli.run import _parser, options_from
 from support import rank
 from support.launcher import run
 
@@ -35,6 +35,14 @@ def test_a_time_that_is_unclear_is_refused_by_name(text):
     with pytest.raises(ValueError, match="--peer-timeout must be") as raised:
         options_from({"peer_timeout": text}, {})
     assert len(str(raised.value)) < 250
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [([], True), (["--no-wake-proxies"], False), (["--no_wake_proxies", "--wake-proxies"], True)],
+)
+def test_the_last_flag_says_whether_to_wake_the_proxies(flags, expected):
+    assert options_from(vars(_parser().parse_args(flags)), {}).wake_proxies is expected
 
 
 def test_letter_case_and_spelling_change_nothing():
