@@ -79,7 +79,8 @@ def main() -> int:
     print("| NCCL | one host: destroyed | aborted | two hosts: destroyed | aborted |")
     print("|---|--:|--:|--:|--:|")
     for version, counts in rows.items():
-        print(f"| {version} | {' | '.join(map(str, counts or ['FAILED']))} |")
+        cells = "FAILED" if counts is None else " | ".join(map(str, counts))
+        print(f"| {version} | {cells} |")
     print(f"{sum(sum(counts or []) for counts in rows.values())} frees passed in all")
     return int(None in rows.values())
 
