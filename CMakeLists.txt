@@ -15,8 +15,8 @@ python_add_library(_core MODULE WITH_SOABI
   csrc/early_wake.cpp csrc/environment.cpp csrc/exit_timer.cpp csrc/flight_records.cpp
   csrc/import_table.cpp csrc/nccl_api.cpp csrc/own_sockets.cpp
   csrc/python_thread.cpp csrc/running_time.cpp csrc/stream_mark.cpp
-  csrc/teardown.cpp csrc/thread_sample.cpp csrc/torch_backend.cpp csrc/watchdog.cpp
-  csrc/work_mark.cpp)
+  csrc/teardown.cpp csrc/thread_sample.cpp csrc/torch_backend.cpp csrc/unchanged.cpp
+  csrc/watchdog.cpp csrc/work_mark.cpp)
 set_target_properties(_core PROPERTIES CXX_VISIBILITY_PRESET hidden)
 target_link_libraries(_core PRIVATE pybind11::headers Threads::Threads ${CMAKE_DL_LIBS})
 install(TARGETS _core DESTINATION nccl_teardown)

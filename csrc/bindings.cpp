@@ -16,6 +16,7 @@
 #include "stream_mark.h"
 #include "thread_sample.h"
 #include "torch_backend.h"
+#include "unchanged.h"
 #include "watchdog.h"
 #include "work_mark.h"
 
@@ -28,6 +29,8 @@ namespace {
 constexpr const char* kOutcomes[] = {"destroyed", "aborted", "abandoned", "failed"};
 constexpr const char* kReasons[] = {"requested", "nccl_error", "grace_expired", "deadline",
                                     "call_failed"};
+constexpr const char* kStages[] = {"finalize", "destroy", "abort"};
+constexpr const char* kStreamStates[] = {"idle", "busy", "capturing"};
 
 // Takes the GIL back outside any destructor: during finalization that can unwind the thread.
 template <typename Work>
@@ -47,6 +50,20 @@ auto withoutGil(Work work) {
 
 Handle toHandle(uintptr_t address) { return reinterpret_cast<Handle>(address); }
 
+int64_t packed(Status status) {
+  return static_cast<int64_t>(status.error) * 4 + static_cast<int>(status.phase);
+}
+
+py::tuple asTuple(const Result& result) {
+  py::dict stages;
+  for (int stage = 0; stage < kNoStage; ++stage) {
+    if (result.stages[stage] > 0) stages[kStages[stage]] = result.stages[stage];
+  }
+  return py::make_tuple(kOutcomes[static_cast<int>(result.outcome)],
+                        kReasons[static_cast<int>(result.reason)], result.error, result.call,
+                        result.seconds, stages);
+}
+
 void bindLibrary(py::module_& module) {
   py::class_<NcclApi, std::unique_ptr<NcclApi, py::nodelete>>(module, "Library")
       .def_static("bind", &NcclApi::bind, py::return_value_policy::reference)
@@ -64,6 +81,22 @@ void bindLibrary(py::module_& module) {
       .def("async_error",
            [](const NcclApi& api, uintptr_t handle) {
              return Communicator::asyncError(api, toHandle(handle));
+           })
+      .def("device_of",
+           [](const NcclApi& api, uintptr_t handle) {
+             int device = api.device ? api.device->current() : 0;
+             if (handle && api.poll(toHandle(handle)) == kSuccess) {
+               api.commCuDevice(toHandle(handle), &device);
+             }
+             return std::max(device, 0);
+           })
+      .def("error_string",
+           [](const NcclApi& api, int code) {
+             return py::bytes(api.getErrorString ? api.getErrorString(code) : "");
+           })
+      .def("last_error",
+           [](const NcclApi& api) {
+             return py::bytes(api.getLastError ? api.getLastError(nullptr) : "");
            })
       .def_property_readonly("can_revoke", [](const NcclApi& api) { return !!api.commRevoke; })
       .def("revoke",
@@ -98,10 +131,10 @@ void bindCommunicator(py::module_& module) {
                     return Communicator::create(api, init, device);
                   })
       .def_static("unfinished", &Communicator::unfinished)
-      .def("status",
-           [](Communicator& comm) {
-             Status status = comm.status();
-             return static_cast<int64_t>(status.error) * 4 + static_cast<int>(status.phase);
+      .def("status", [](Communicator& comm) { return packed(comm.status()); })
+      .def("wait_ready",
+           [](Communicator& comm, double seconds) {
+             return packed(withoutGil([&] { return comm.waitReady(deadlineAfter(seconds)); }));
            })
       .def("handle", [](Communicator& comm) { return reinterpret_cast<uintptr_t>(comm.handle()); })
       .def_property_readonly("device", &Communicator::device)
@@ -115,6 +148,8 @@ void bindCommunicator(py::module_& module) {
       .def("is_aborted", &Communicator::isAborted)
       .def("synchronize",
            [](Communicator& comm) { return withoutGil([&] { return comm.synchronize(); }); })
+      .def("bind_thread",
+           [](Communicator& comm) { return withoutGil([&] { return comm.bindThread(); }); })
       .def("request_destroy", [](Communicator& comm, double grace,
                                  bool wake) { comm.requestDestroy(deadlineAfter(grace), wake); })
       .def("request_abort", &Communicator::requestAbort)
@@ -122,28 +157,37 @@ void bindCommunicator(py::module_& module) {
            [](Communicator& comm, double seconds) {
              return withoutGil([&] { return comm.wait(deadlineAfter(seconds)); });
            })
-      .def("result",
-           [](Communicator& comm) {
-             Result result = comm.result();
-             return py::make_tuple(kOutcomes[static_cast<int>(result.outcome)],
-                                   kReasons[static_cast<int>(result.reason)], result.error,
-                                   result.call, result.seconds);
+      .def("result", [](Communicator& comm) { return asTuple(comm.result()); })
+      .def("freed_elsewhere",
+           [](Communicator& comm, bool aborted) {
+             comm.freedElsewhere(aborted ? Outcome::aborted : Outcome::destroyed);
            })
       .def("disown", &Communicator::disown);
 }
 
 void bindMarks(py::module_& module) {
+  module.def("state_of_stream", [](const NcclApi& api, int device, uintptr_t stream) {
+    StreamState state = withoutGil([&] { return stateOfStream(api, device, toHandle(stream)); });
+    return kStreamStates[static_cast<int>(state)];
+  });
   py::class_<StreamMark>(module, "StreamMark")
-      .def_static(
-          "record",
-          [](const NcclApi& api, int device, uintptr_t stream) {
-            return withoutGil([&] { return StreamMark::record(api, device, toHandle(stream)); });
-          })
+      .def(py::init([](const NcclApi& api, int device, uintptr_t stream) {
+        return withoutGil(
+            [&] { return std::make_unique<StreamMark>(api, device, toHandle(stream)); });
+      }))
       .def("is_done",
            [](const StreamMark& mark) { return withoutGil([&] { return mark.isDone(); }); })
       .def("seconds", &StreamMark::seconds);
   py::class_<WorkMark>(module, "WorkMark")
-      .def_static("record", [] { return withoutGil(WorkMark::record); })
+      .def_static("record",
+                  [](const std::vector<uintptr_t>& streams) {
+                    return withoutGil([&] { return WorkMark::record(streams); });
+                  })
+      .def_static("is_supported", &WorkMark::isSupported)
+      .def_static("any_is_capturing",
+                  [](const std::vector<uintptr_t>& streams) {
+                    return withoutGil([&] { return WorkMark::anyIsCapturing(streams); });
+                  })
       .def("wait", [](WorkMark& mark, double seconds) -> std::optional<int> {
         int state = withoutGil([&] { return mark.wait(deadlineAfter(seconds)); });
         return state == WorkMark::kNotReady ? std::nullopt : std::optional(state);
@@ -164,6 +208,11 @@ void bindTorch(py::module_& module) {
            [](const TorchBackend& backend) {
              return reinterpret_cast<uintptr_t>(withoutGil([&] { return backend.communicator(); }));
            })
+      .def("note_finished_work",
+           [](const TorchBackend& backend) {
+             withoutGil([&] { return backend.noteFinishedWork(), true; });
+           })
+      .def("counters", &TorchBackend::counters)
       .def("was_aborted", [](const TorchBackend& backend) {
         return withoutGil([&] { return backend.wasAborted(); });
       });
@@ -174,6 +223,12 @@ void bindTorch(py::module_& module) {
   module.def("flight_records", [](const std::string& library, bool entries, bool onlyActive) {
     return withoutGil([&] { return flightRecords(library, entries, onlyActive); });
   });
+  module.def("named_records",
+             [](const std::string& library, const std::string& backend, bool onlyActive) {
+               return withoutGil([&] { return namedRecords(library, backend, true, onlyActive); });
+             });
+  module.def("entry_counter", &entryCounter);
+  module.def("while_unchanged", &whileUnchanged);
   module.def("stillness", [](const std::string& cpu, const std::string& gpu) {
     auto [nccl, gloo, pending] = stillness(Recorders{cpu, gpu});
     return py::make_tuple(nccl, gloo, pending);

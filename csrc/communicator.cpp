@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <map>
 #include <stdexcept>
+#include <thread>
 
 #include "teardown.h"
 
@@ -18,6 +19,9 @@ namespace {
 
 constexpr const char* kInherited =
     "this communicator was inherited across a fork; only the process that made it may use it";
+
+// A non-blocking call takes some tens of microseconds, which is less than the shortest sleep.
+constexpr auto kSpin = std::chrono::milliseconds(1);
 
 // Who owns which handle. An entry goes when its handle is freed, since addresses are reused.
 struct Registry {
@@ -185,6 +189,21 @@ Status Communicator::status() {
   return {phase_, state_};
 }
 
+Status Communicator::waitReady(Deadline deadline) {
+  Deadline spinEnd = Clock::now() + kSpin;
+  for (Backoff backoff;;) {
+    Status now = status();
+    bool isBusy = now.error == kInProgress || now.phase == Phase::initializing;
+    if (!isBusy || isError(now.error) || now.phase >= Phase::closing) return now;
+    if (Clock::now() >= deadline) return now;
+    if (Clock::now() < spinEnd) {
+      std::this_thread::yield();
+    } else {
+      std::this_thread::sleep_for(std::min(backoff.next(), deadline) - Clock::now());
+    }
+  }
+}
+
 std::optional<Membership> Communicator::membership() {
   Lock held = lock();
   return membership_;
@@ -197,10 +216,10 @@ Handle Communicator::handle() {
   return handle_;
 }
 
-bool Communicator::beginUse() {
+bool Communicator::beginUse(pthread_t user) {
   Lock held = lock();
   if (phase_ >= Phase::closing) return false;
-  users_.insert(pthread_self());
+  users_.insert(user);
   return true;
 }
 
@@ -243,8 +262,9 @@ bool Communicator::wait(Deadline deadline) {
 Result Communicator::result() {
   Lock held = lock();
   if (phase_ == Phase::closed) return result_;
-  return {Outcome::abandoned, Reason::deadline, state_, call_,
-          secondsBetween(began_, Clock::now())};
+  beginStage(stage_);
+  double seconds = secondsBetween(began_, Clock::now());
+  return {Outcome::abandoned, Reason::deadline, state_, call_, seconds, stages_};
 }
 
 bool Communicator::disown() {
@@ -257,6 +277,22 @@ bool Communicator::disown() {
   }
   forget(this);
   return true;
+}
+
+void Communicator::freedElsewhere(Outcome outcome) {
+  if (!disown()) return;
+  Lock held = lock();
+  handle_ = nullptr;
+  result_ = {outcome, Reason::requested, kSuccess, "its owner", 0, {}};
+  phase_ = Phase::closed;
+}
+
+// The caller holds the lock. Adds the time so far to the stage that is under way.
+void Communicator::beginStage(Stage stage) {
+  auto now = Clock::now();
+  if (stage_ != kNoStage) stages_[stage_] += secondsBetween(stageBegan_, now);
+  stage_ = stage;
+  stageBegan_ = now;
 }
 
 // The caller holds the lock.
@@ -294,7 +330,8 @@ void Communicator::finish(Outcome outcome, Reason reason) {
   --registry().unfinished;
   Lock held = lock();
   if (state_ == kInProgress) state_ = kSuccess;
-  result_ = {outcome, reason, state_, call_, secondsBetween(began_, Clock::now())};
+  beginStage(kNoStage);
+  result_ = {outcome, reason, state_, call_, secondsBetween(began_, Clock::now()), stages_};
   phase_ = Phase::closed;
   changed_.notify_all();
 }

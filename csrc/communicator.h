@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 
+#include <array>
 #include <condition_variable>
 #include <memory>
 #include <mutex>
@@ -18,6 +19,10 @@ enum class Phase { initializing, ready, closing, closed };
 enum class Outcome { destroyed, aborted, abandoned, failed };
 enum class Reason { requested, ncclError, graceExpired, deadline, callFailed };
 
+// NCCL's calls whose time a result gives. Finalize counts until the polls say that it has ended.
+enum Stage { kFinalizing, kDestroying, kAborting, kNoStage };
+using StageSeconds = std::array<double, kNoStage>;  // Zero for a call that was not made.
+
 struct Status {
   Phase phase;
   int error;
@@ -29,6 +34,7 @@ struct Result {
   int error;
   const char* call;  // The call that is stuck or that failed. Static storage.
   double seconds;    // From the first request to the end, or to now.
+  StageSeconds stages;
 };
 
 struct Membership {
@@ -45,9 +51,9 @@ struct InitArguments {
 
 // Owns a handle, together with one detached worker that does everything that can block.
 //
-// Any thread may call any method. Only wait() blocks, and only until its deadline. The destructor
-// calls nothing: a handle that nobody asked to free stays allocated. In the child of a fork every
-// method but inherited() and disown() throws std::runtime_error.
+// Any thread may call any method. Only the waits block, and only until their deadline. The
+// destructor calls nothing: a handle that nobody asked to free stays allocated. In the child of a
+// fork every method but inherited() and disown() throws std::runtime_error.
 class Communicator : public std::enable_shared_from_this<Communicator> {
  public:
   // Both throw std::invalid_argument for bad input, and then own nothing. With no `device`, they
@@ -62,21 +68,25 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   static int unfinished();
 
   Status status();
+  // Polls until the init and any non-blocking call have ended, well or not, or until `deadline`.
+  Status waitReady(Deadline deadline);
   int device() const { return device_; }
   // Empty for an adopted handle until status() has found it neither busy nor in error.
   std::optional<Membership> membership();
   // Throws std::runtime_error unless the phase is `ready`.
   Handle handle();
-  // Says that the calling thread may be inside a call on the handle, so that no free begins until
+  // Says that the thread `user` may be inside a call on the handle, so that no free begins until
   // the matching endUse(), or until that thread asks for the teardown itself. An abort still stops
   // the work at once. Where NCCL has no two-phase abort, it also frees at once. False, and nothing
   // to end, once the teardown has begun.
-  bool beginUse();
+  bool beginUse(pthread_t user);
   void endUse(pthread_t user);
   // Whether its work has been discarded, or is about to be. Makes no call to NCCL.
   bool isAborted();
   // Waits, without a limit, for all work on its device. False after a device error.
   bool synchronize() const;
+  // Puts the calling thread on its device, for good.
+  bool bindThread() const { return api_.device->bind(device_); }
   // Starts the graceful path, which turns into an abort at `graceEnd`. The earliest one holds.
   // The first request's `wake` says whether the free holds an EarlyWake.
   void requestDestroy(Deadline graceEnd, bool wake);
@@ -88,6 +98,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   Result result();
   // Gives up an open handle without freeing it. Returns whether there was one.
   bool disown();
+  // Records that somebody else has freed an open handle, which is then never touched again.
+  void freedElsewhere(Outcome outcome);
   bool inherited() const;
 
  private:
@@ -99,6 +111,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   void beginClosing(bool wake);
   void observe(int state);
   void publish(Handle handle);
+  void beginStage(Stage stage);
   void finish(Outcome outcome, Reason reason);
 
   const NcclApi& api_;
@@ -126,6 +139,9 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   const char* call_ = "ncclCommGetAsyncError";
   Deadline graceEnd_ = Deadline::max();
   Clock::time_point began_;
+  Stage stage_ = kNoStage;
+  Clock::time_point stageBegan_;
+  StageSeconds stages_{};
   Result result_{};
 };
 

@@ -16,6 +16,18 @@ namespace {
 constexpr auto kTick = std::chrono::milliseconds(500);
 constexpr auto kLongestRead = std::chrono::milliseconds(200);
 constexpr int kRelaxedCapture = 2;
+constexpr const char* kTakesString = "RKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE";
+
+// The first fields of c10d::FlightRecorder.
+struct RecorderHead {
+  bool enabled;
+  bool capturesStacks;
+  std::mutex mutex;
+  void* entries[3];
+  size_t capacity;
+  size_t next;
+  size_t count;
+};
 
 struct State {
   std::mutex settings;
@@ -38,10 +50,7 @@ std::string dump(const Recorders& recorders, int recorder, bool entries) try {
   if (!_GLIBCXX_USE_CXX11_ABI || (recorder > 0 && recorders.gpu.empty())) return "";
   if (recorder == 1) return flightRecords(recorders.gpu, entries, false).value_or("");
   static const std::string kBackends[kRecorders] = {"gloo", "", "nccl2", "nccl"};
-  auto byName = findLoaded<std::string (*)(bool, bool, const std::string&)>(
-      recorders.cpu,
-      "_ZN4c10d18dump_fr_trace_jsonEbbRKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE");
-  if (byName) return byName(entries, false, kBackends[recorder]);
+  if (auto named = namedRecords(recorders.cpu, kBackends[recorder], entries, false)) return *named;
   auto ofGloo = findLoaded<std::string (*)(bool, bool)>(recorders.cpu,
                                                         "_ZN4c10d18dump_fr_trace_jsonB5cxx11Ebb");
   return ofGloo && recorder == 0 ? ofGloo(entries, false) : "";
@@ -104,6 +113,24 @@ std::optional<std::string> flightRecords(const std::string& library, bool entrie
       findLoaded<std::string (*)(bool, bool)>(library, "_ZN4c10d20dump_nccl_trace_jsonB5cxx11Ebb");
   if (!dump || !_GLIBCXX_USE_CXX11_ABI) return std::nullopt;
   return dump(entries, onlyActive);
+}
+
+std::optional<std::string> namedRecords(const std::string& cpuLibrary, const std::string& backend,
+                                        bool entries, bool onlyActive) {
+  auto dump = findLoaded<std::string (*)(bool, bool, const std::string&)>(
+      cpuLibrary, std::string("_ZN4c10d18dump_fr_trace_jsonEbb") + kTakesString);
+  if (!dump || !_GLIBCXX_USE_CXX11_ABI) return std::nullopt;
+  return dump(entries, onlyActive, backend);
+}
+
+uintptr_t entryCounter(const std::string& cpuLibrary, const std::string& backend) {
+  auto find = findLoaded<const RecorderHead* (*)(const std::string&)>(
+      cpuLibrary, std::string("_ZN4c10d17getFlightRecorder") + kTakesString);
+  if (!find || !_GLIBCXX_USE_CXX11_ABI) return 0;
+  const RecorderHead* head = find(backend);
+  bool isPlausible = head->enabled && head->capacity > 0 && head->count > 0 &&
+                     head->next == head->count % head->capacity;
+  return isPlausible ? reinterpret_cast<uintptr_t>(&head->count) : 0;
 }
 
 std::string allRecords(int recorder) {

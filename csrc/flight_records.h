@@ -1,6 +1,7 @@
 // Reads torch's flight recorders without the GIL, through their exported functions.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 
@@ -16,6 +17,13 @@ constexpr int kRecorders = 4;
 
 // The classic backend's, as JSON. It queries CUDA events, so it can block for ever.
 std::optional<std::string> flightRecords(const std::string& library, bool entries, bool onlyActive);
+
+// The recorder that torch keeps under the name `backend`, as JSON. It makes no CUDA call.
+std::optional<std::string> namedRecords(const std::string& cpuLibrary, const std::string& backend,
+                                        bool entries, bool onlyActive);
+
+// The address of that recorder's count of entries, or 0 unless its layout is the known one.
+uintptr_t entryCounter(const std::string& cpuLibrary, const std::string& backend);
 
 // All of one recorder of those that `stillness` was last given, or "". It is safe beside a graph
 // capture, and can block for ever.

@@ -28,6 +28,9 @@ std::unique_ptr<NcclApi> resolve(void* library) {
   api->commDestroy = Symbol(library, "ncclCommDestroy");
   api->commAbort = Symbol(library, "ncclCommAbort");
   api->commRevoke = reinterpret_cast<int (*)(Handle, int)>(dlsym(library, "ncclCommRevoke"));
+  api->getErrorString =
+      reinterpret_cast<const char* (*)(int)>(dlsym(library, "ncclGetErrorString"));
+  api->getLastError = reinterpret_cast<const char* (*)(Handle)>(dlsym(library, "ncclGetLastError"));
   api->groupStart = Symbol(library, "ncclGroupStart");
   api->groupEnd = Symbol(library, "ncclGroupEnd");
 

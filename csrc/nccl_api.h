@@ -70,7 +70,9 @@ struct NcclApi {
   int (*commFinalize)(Handle) = nullptr;
   int (*commDestroy)(Handle) = nullptr;
   int (*commAbort)(Handle) = nullptr;
-  int (*commRevoke)(Handle, int) = nullptr;  // Null before 2.28.7.
+  int (*commRevoke)(Handle, int) = nullptr;      // Null before 2.28.7.
+  const char* (*getErrorString)(int) = nullptr;  // Both may be null.
+  const char* (*getLastError)(Handle) = nullptr;
   int (*groupStart)() = nullptr;
   int (*groupEnd)() = nullptr;
 };

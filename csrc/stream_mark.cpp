@@ -1,8 +1,12 @@
 #include "stream_mark.h"
 
+#include <condition_variable>
+#include <mutex>
 #include <stdexcept>
 #include <string>
+#include <thread>
 
+#include "signal_mask.h"
 #include "symbol.h"
 
 namespace teardown {
@@ -13,6 +17,7 @@ constexpr int kNotReady = 600;
 constexpr int kJoinsACapture = 906;  // The default stream, while a blocking one is captured.
 constexpr int kRelaxedCapture = 2;
 constexpr unsigned kDisableTiming = 2;
+constexpr auto kRecordPatience = std::chrono::milliseconds(5);
 
 void check(int code) {
   if (code) throw std::runtime_error("the device has CUDA error " + std::to_string(code));
@@ -23,9 +28,7 @@ bool hasFinished(int code) {
   return code == 0;
 }
 
-}  // namespace
-
-struct StreamMark::Calls {
+struct Calls {
   static const Calls& of(const NcclApi& api) {
     if (api.rccl) {
       static const Calls hip{*api.device, dlopen(api.path.c_str(), RTLD_LAZY | RTLD_NOLOAD), true};
@@ -50,7 +53,7 @@ struct StreamMark::Calls {
 };
 
 // Puts the thread on the device, in the mode in which a query spoils no other stream's capture.
-class StreamMark::Scope {
+class Scope {
  public:
   Scope(const Calls& calls, int device)
       : calls_(calls), previous_(calls.device.current()), device_(device) {
@@ -73,26 +76,71 @@ class StreamMark::Scope {
   int mode_ = kRelaxedCapture;
 };
 
-std::unique_ptr<StreamMark> StreamMark::record(const NcclApi& api, int device, void* stream) {
-  const Calls& calls = Calls::of(api);
-  Scope scope(calls, device);
-  int capturing = 0, code = calls.isCapturing(stream, &capturing);
-  if (capturing || code == kJoinsACapture) return nullptr;
+bool isCapturing(const Calls& calls, void* stream) {
+  int capturing = 0;
+  int code = calls.isCapturing(stream, &capturing);
+  if (capturing || code == kJoinsACapture) return true;
   check(code);
-  if (hasFinished(calls.queryStream(stream))) return nullptr;
-  std::unique_ptr<StreamMark> mark(new StreamMark(calls, device));
-  check(calls.create(&mark->event_, kDisableTiming));
-  check(calls.record(mark->event_, stream));
-  return mark;
+  return false;
 }
 
-StreamMark::~StreamMark() {
-  if (event_) calls_.destroy(event_);
+}  // namespace
+
+StreamState stateOfStream(const NcclApi& api, int device, void* stream) {
+  const Calls& calls = Calls::of(api);
+  Scope scope(calls, device);
+  if (isCapturing(calls, stream)) return StreamState::capturing;
+  return hasFinished(calls.queryStream(stream)) ? StreamState::idle : StreamState::busy;
+}
+
+struct StreamMark::Event {
+  // `unusable` marks nothing: it has gone into a capture, or the device has an error.
+  enum class State { recording, recorded, unusable };
+
+  Event(const Calls& calls, int device) : calls(calls), device(device) {}
+  ~Event() {
+    if (handle) calls.destroy(handle);
+  }
+
+  State record(void* stream) try {
+    Scope scope(calls, device);
+    check(calls.create(&handle, kDisableTiming));
+    check(calls.record(handle, stream));
+    return isCapturing(calls, stream) ? State::unusable : State::recorded;
+  } catch (const std::runtime_error&) {
+    return State::unusable;
+  }
+
+  const Calls& calls;
+  const int device;
+  void* handle = nullptr;
+  std::mutex mutex;  // Guards `state`.
+  std::condition_variable changed;
+  State state = State::recording;
+};
+
+StreamMark::StreamMark(const NcclApi& api, int device, void* stream)
+    : event_(std::make_shared<Event>(Calls::of(api), device)) {
+  SignalsBlocked blocked;
+  std::thread([event = event_, stream] {
+    pthread_setname_np(pthread_self(), "nccl-mark");
+    Event::State state = event->record(stream);
+    std::lock_guard lock(event->mutex);
+    event->state = state;
+    event->changed.notify_all();
+  }).detach();
+  std::unique_lock lock(event_->mutex);
+  event_->changed.wait_for(lock, kRecordPatience,
+                           [&] { return event_->state != Event::State::recording; });
 }
 
 bool StreamMark::isDone() const {
-  Scope scope(calls_, device_);
-  return hasFinished(calls_.query(event_));
+  {
+    std::lock_guard lock(event_->mutex);
+    if (event_->state != Event::State::recorded) return event_->state == Event::State::unusable;
+  }
+  Scope scope(event_->calls, event_->device);
+  return hasFinished(event_->calls.query(event_->handle));
 }
 
 }  // namespace teardown

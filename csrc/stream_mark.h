@@ -1,4 +1,7 @@
 // Tells whether the work on one stream has finished, and never waits for it.
+//
+// Any thread may call. Nothing here changes the thread's device, or spoils a graph capture that has
+// begun. A device error throws std::runtime_error.
 #pragma once
 
 #include <memory>
@@ -8,28 +11,26 @@
 
 namespace teardown {
 
-// An event behind the work that a stream had when the mark was made. Any thread may call. Nothing
-// here spoils a graph capture, or changes the thread's device. A device error throws
-// std::runtime_error.
+enum class StreamState { idle, busy, capturing };
+
+StreamState stateOfStream(const NcclApi& api, int device, void* stream);
+
+// An event behind the work that a stream had when the mark was made.
+//
+// Recording an event is a launch, which waits while the stream's launch queue is full. So a thread
+// of its own does that, and the constructor gives it only a few milliseconds.
 class StreamMark {
  public:
-  // Null if the stream is idle, or is being captured.
-  static std::unique_ptr<StreamMark> record(const NcclApi& api, int device, void* stream);
-  StreamMark(const StreamMark&) = delete;
-  ~StreamMark();
+  StreamMark(const NcclApi& api, int device, void* stream);
 
   bool isDone() const;
   double seconds() const { return secondsBetween(began_, Clock::now()); }
 
  private:
-  struct Calls;
-  class Scope;
-  StreamMark(const Calls& calls, int device) : calls_(calls), device_(device) {}
+  struct Event;
 
-  const Calls& calls_;
-  const int device_;
-  void* event_ = nullptr;
   const Clock::time_point began_ = Clock::now();
+  const std::shared_ptr<Event> event_;  // Shared with that thread.
 };
 
 }  // namespace teardown

@@ -58,9 +58,12 @@ std::thread Worker::helper(Work work) const {
   }
 }
 
-// For the calls that join NCCL's proxy threads. `wake_` is fixed before any of them is made.
+// Makes a call that frees, and so joins NCCL's proxy threads. `wake_` is fixed before any is made.
 template <typename... Arguments>
-int Worker::callWaking(int (*function)(Arguments...), Arguments... arguments) const {
+int Worker::free(Stage stage, int (*function)(Arguments...), Arguments... arguments) const {
+  Lock lock = comm_->lock();
+  comm_->beginStage(stage);
+  lock.unlock();
   EarlyWake wake(api_, comm_->wake_);
   return function(arguments...);
 }
@@ -121,6 +124,7 @@ void Worker::tearDown() {
   if (!why) why = awaitSuccess();
   if (!why) why = finalize();
   if (rescued_) return;
+  if (wasFinalized_) return destroyFinalized();
   if (!why) why = awaitSuccess();
   why ? abort(*why) : destroy();
 }
@@ -170,6 +174,7 @@ Worker::Escalation Worker::finalize() {
   if (Escalation why = escalation()) return why;
   bool mayBlock = !comm_->nonBlocking_;
   Handle handle = comm_->handle_;  // Read before the rescuer can claim it.
+  comm_->beginStage(kFinalizing);
   lock.unlock();
 
   std::thread rescuer;
@@ -183,7 +188,9 @@ Worker::Escalation Worker::finalize() {
   int result = api_.commFinalize(handle);
   lock.lock();
   finalizeReturned_ = true;
-  if (!rescued_) comm_->observe(result);
+  // The last poll found no call in progress, so only a second Finalize can be refused like this.
+  wasFinalized_ = result == kInvalidArgument;
+  if (!rescued_ && !wasFinalized_) comm_->observe(result);
   comm_->changed_.notify_all();
   lock.unlock();
   if (rescuer.joinable()) rescuer.join();  // It may be inside NCCL with the handle.
@@ -218,7 +225,7 @@ void Worker::rescueFinalize() {
   lock.unlock();
   if (!grouped) return abort(*why);
   enter("ncclCommAbort");
-  int freed = callWaking(api_.groupEnd);
+  int freed = free(kAborting, api_.groupEnd);
   finishAbort(isError(result) ? result : freed, *why);
 }
 
@@ -229,7 +236,7 @@ void Worker::awaitForeignCall() {
 
 void Worker::destroy() {
   Handle handle = claim("ncclCommDestroy");
-  int result = callWaking(api_.commDestroy, handle);
+  int result = free(kDestroying, api_.commDestroy, handle);
   if (!isError(result)) return finishFree(Outcome::destroyed, Reason::requested);
   observe(result);
   if (!api_.destroyWasRefused(result)) return comm_->finish(Outcome::failed, Reason::callFailed);
@@ -237,9 +244,19 @@ void Worker::destroy() {
   // The refusal left this thread's NCCL group open, so an Abort from here would never free.
   enter("ncclCommAbort");
   std::thread aborter = helper(
-      [this, handle] { finishAbort(callWaking(api_.commAbort, handle), Reason::ncclError); });
+      [this, handle] { finishAbort(free(kAborting, api_.commAbort, handle), Reason::ncclError); });
   if (!aborter.joinable()) return comm_->finish(Outcome::failed, Reason::callFailed);
   aborter.join();
+}
+
+// The program has called ncclCommFinalize or ncclCommRevoke, so no work is left. NCCL cannot be
+// asked about that beforehand, and a non-blocking communicator keeps the refusal of our Finalize as
+// its error. Destroy refuses such a one, and Abort frees it with nothing to discard.
+void Worker::destroyFinalized() {
+  if (api_.poll(enter("ncclCommGetAsyncError")) == kSuccess) return destroy();
+  int result = free(kAborting, api_.commAbort, claim("ncclCommAbort"));
+  if (!isError(result)) return finishFree(Outcome::destroyed, Reason::requested);
+  finishAbort(result, Reason::callFailed);
 }
 
 // Raises the flag now, and frees once no thread uses the handle. False if it has done nothing.
@@ -257,7 +274,7 @@ bool Worker::abortUnderUsers(Reason reason) {
   lock.unlock();
   if (!grouped) return false;
   enter("ncclCommAbort");
-  int freed = callWaking(api_.groupEnd);
+  int freed = free(kAborting, api_.groupEnd);
   finishAbort(isError(result) ? result : freed, reason);
   return true;
 }
@@ -265,7 +282,7 @@ bool Worker::abortUnderUsers(Reason reason) {
 void Worker::abort(Reason reason) {
   if (abortUnderUsers(reason)) return;
   if (!api_.abortsFromAnyThread() && !issuedCall_) awaitForeignCall();
-  finishAbort(callWaking(api_.commAbort, claim("ncclCommAbort")), reason);
+  finishAbort(free(kAborting, api_.commAbort, claim("ncclCommAbort")), reason);
 }
 
 void Worker::finishAbort(int result, Reason reason) {

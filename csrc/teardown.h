@@ -37,13 +37,14 @@ class Worker {
   void awaitForeignCall();
 
   void destroy();
+  void destroyFinalized();
   void abort(Reason reason);
   bool abortUnderUsers(Reason reason);
   void finishAbort(int result, Reason reason);
   void finishFree(Outcome outcome, Reason reason);
   Handle claim(const char* call);
   template <typename... Arguments>
-  int callWaking(int (*function)(Arguments...), Arguments... arguments) const;
+  int free(Stage stage, int (*function)(Arguments...), Arguments... arguments) const;
 
   Escalation escalation() const;
   Handle enter(const char* call);
@@ -54,7 +55,8 @@ class Worker {
 
   const std::shared_ptr<Communicator> comm_;
   const NcclApi& api_;
-  bool issuedCall_ = false;  // Whether a call in progress can be this thread's.
+  bool wasFinalized_ = false;  // By the program, before this teardown.
+  bool issuedCall_ = false;    // Whether a call in progress can be this thread's.
   // Shared with the rescuer, under the communicator's lock.
   bool finalizeReturned_ = false;
   bool rescued_ = false;

@@ -2,6 +2,7 @@
 
 #include <cstring>
 #include <exception>
+#include <numeric>
 
 #include "symbol.h"
 
@@ -11,6 +12,7 @@ namespace {
 // In a virtual table, two words come before the place that an object points to.
 constexpr int kTableHeader = 2;
 constexpr const char* kHeartbeat = "18getWatchdogHeartbtEv";
+constexpr size_t kLargestBackend = 2048;  // In words. The classic one has about 200.
 
 }  // namespace
 
@@ -26,6 +28,10 @@ std::optional<TorchBackend> TorchBackend::of(const std::string& library, void* o
       backend.getCommPtr_ = findLoaded<long (*)(void*)>(library, "_ZNK" + name + "10getCommPtrEv");
     }
     backend.getHeartbeat_ = findLoaded<uint64_t (*)(void*)>(library, "_ZNK" + name + kHeartbeat);
+    backend.getSequenceNumber_ =
+        findLoaded<uint64_t (*)(void*)>(library, "_ZN" + name + "25getSequenceNumberForGroupEv");
+    backend.checkWorkQueue_ =
+        findLoaded<void (*)(void*)>(library, "_ZN" + name + "14checkWorkQueueEv");
     if (backend.getError_) return backend;
   }
   return std::nullopt;
@@ -33,6 +39,18 @@ std::optional<TorchBackend> TorchBackend::of(const std::string& library, void* o
 
 std::optional<uint64_t> TorchBackend::heartbeat() const {
   return getHeartbeat_ ? std::optional(getHeartbeat_(object_)) : std::nullopt;
+}
+
+// The first count has a getter, which returns that one field. Given an object in which each word
+// holds its own index, it says where the field is. The second count follows it.
+std::vector<uintptr_t> TorchBackend::counters() const {
+  if (!getSequenceNumber_) return {};
+  std::vector<uint64_t> indices(kLargestBackend);
+  std::iota(indices.begin(), indices.end(), 0);
+  uint64_t index = getSequenceNumber_(indices.data());
+  if (index == 0 || index >= kLargestBackend) return {};
+  uintptr_t first = reinterpret_cast<uintptr_t>(object_) + index * sizeof(uint64_t);
+  return {first, first + sizeof(uint64_t)};
 }
 
 bool heartbeatsCanBeRead(const std::string& library) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace teardown {
 
@@ -24,12 +25,22 @@ class TorchBackend {
   void* communicator() const;
   // A count that the classic backend's watchdog raises at each look. Empty where it cannot be read.
   std::optional<uint64_t> heartbeat() const;
+  // Makes ProcessGroupNCCL2 note the work that has finished, as its watchdog does once a second.
+  // It queries CUDA events, so it can block for ever, and throws after a device error.
+  void noteFinishedWork() const {
+    if (checkWorkQueue_) checkWorkQueue_(object_);
+  }
+  // The addresses of the classic backend's counts of collectives, and of sends and receives. Empty
+  // where they cannot be found. Only for the versions of torch whose source is known.
+  std::vector<uintptr_t> counters() const;
 
  private:
   void* object_ = nullptr;
   int (*getError_)(void*) = nullptr;
   long (*getCommPtr_)(void*) = nullptr;
   uint64_t (*getHeartbeat_)(void*) = nullptr;
+  uint64_t (*getSequenceNumber_)(void*) = nullptr;
+  void (*checkWorkQueue_)(void*) = nullptr;
 };
 
 bool heartbeatsCanBeRead(const std::string& library);

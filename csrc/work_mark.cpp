@@ -13,6 +13,7 @@ namespace {
 constexpr auto kSpin = std::chrono::microseconds(200);
 constexpr auto kLongestSleep = std::chrono::milliseconds(1);
 constexpr unsigned kDisableTiming = 2;
+constexpr int kRelaxedCapture = 2;
 
 struct Driver {
   void* library;
@@ -24,6 +25,7 @@ struct Driver {
   int (*createEvent)(void**, unsigned) = Symbol(library, "cuEventCreate");
   int (*recordEvent)(void*, void*) = Symbol(library, "cuCtxRecordEvent");
   int (*queryEvent)(void*) = Symbol(library, "cuEventQuery");
+  int (*exchangeMode)(int*) = Symbol(library, "cuThreadExchangeStreamCaptureMode");
 
   // Guards the two below. The contexts stay retained, which keeps their spare events valid.
   std::mutex mutex{};
@@ -63,7 +65,20 @@ Driver* driver() {
 
 }  // namespace
 
-std::unique_ptr<WorkMark> WorkMark::record() {
+bool WorkMark::isSupported() { return driver() != nullptr; }
+
+bool WorkMark::anyIsCapturing(const std::vector<uintptr_t>& streams) {
+  if (streams.empty()) return false;
+  static const auto isCapturing =
+      findLoaded<int (*)(uintptr_t, int*)>("libcuda.so.1", "cuStreamIsCapturing");
+  for (uintptr_t stream : streams) {
+    int capturing = 0;
+    if (isCapturing && isCapturing(stream, &capturing) == 0 && capturing) return true;
+  }
+  return false;
+}
+
+std::unique_ptr<WorkMark> WorkMark::record(const std::vector<uintptr_t>& streams) {
   Driver* api = driver();
   if (!api) return nullptr;
   std::unique_ptr<WorkMark> mark(new WorkMark);
@@ -76,6 +91,7 @@ std::unique_ptr<WorkMark> WorkMark::record() {
     void *context = nullptr, *event = nullptr;
     if ((mark->error_ = api->prepare(device, &context, &event))) break;
     mark->events_.emplace_back(device, event);
+    if (anyIsCapturing(streams)) return nullptr;  // Last, to leave a capture no time to begin.
     mark->error_ = api->recordEvent(context, event);
   }
   return mark;
@@ -88,10 +104,14 @@ WorkMark::~WorkMark() {
 
 int WorkMark::query() const {
   if (error_) return error_;
+  int mode = kRelaxedCapture;  // In CUDA's default mode a query spoils another thread's capture.
+  driver()->exchangeMode(&mode);
+  int state = 0;
   for (auto [device, event] : events_) {
-    if (int state = driver()->queryEvent(event)) return state;
+    if (!state) state = driver()->queryEvent(event);
   }
-  return 0;
+  driver()->exchangeMode(&mode);
+  return state;
 }
 
 int WorkMark::wait(Deadline deadline) {

@@ -1,6 +1,7 @@
 // Tells when the work that has been enqueued so far is done, without a thread that waits for it.
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -14,9 +15,11 @@ class WorkMark {
  public:
   static constexpr int kNotReady = 600;
 
-  // Null on ROCm, and on a driver before CUDA 12.5. Like a device synchronize, this fails during a
-  // graph capture, and spoils the capture.
-  static std::unique_ptr<WorkMark> record();
+  // Null on ROCm, and on a driver before CUDA 12.5. Like a device synchronize, the event would
+  // spoil any graph capture on the device. So it is also null if one of `streams` is capturing.
+  static std::unique_ptr<WorkMark> record(const std::vector<uintptr_t>& streams);
+  static bool isSupported();
+  static bool anyIsCapturing(const std::vector<uintptr_t>& streams);
   WorkMark(const WorkMark&) = delete;
   ~WorkMark();
 

@@ -3,21 +3,31 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 import math
 import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
 
+from ._base import interpreter
 from ._base.background_call import BackgroundCall
 from ._base.clock import Alarm, Clock, Deadline, Latch
 from ._base.stop import Hurry
-from ._base.system import System
 from ._report import Result
-from ._torch.registries import Group
-from ._torch.seam import Torch
-from ._torch.target import Target
+
+if TYPE_CHECKING:
+    from ._base.system import System
+    from ._torch.seam import Torch
+    from ._torch.target import Target
+
+Group = Any
+
+# By the id of a group that `status` has found idle: a function that gives that answer for as long
+# as it holds, and a weak reference that takes the entry away with the group.
+idle_answers: dict[int, tuple[Callable[[], Any], object]] = {}
 
 
 def _parts(target: Target) -> list[Any]:
@@ -38,11 +48,26 @@ class Claims:
         self._owners = weakref.WeakKeyDictionary[Any, tuple[Any, str]]()
         self._leaks = weakref.WeakKeyDictionary[Any, Callable[[], Result | None]]()
         self._done = weakref.WeakSet[Any]()
+        self._results = weakref.WeakKeyDictionary[Any, Result]()
+        self.world_result: Result | None = None  # The latest default group's, which may be gone.
+        # Whether torch's watchdog is going to end the process over that group's error.
+        self.dooms = weakref.WeakKeyDictionary[Any, Latch[bool]]()
+        self.announced = weakref.WeakSet[Any]()  # Their teardown's thread has yet to claim them.
+        # By the id of a backend: the thread and the end of a patched abort() that is still going.
+        self.background_aborts: dict[int, tuple[Latch[int], Latch[None]]] = {}
+
+    def announce(self, groups: Iterable[Group]) -> None:
+        self.announced.update(groups)
+        idle_answers.clear()
 
     def take(self, teardown: Any, targets: Iterable[Target]) -> None:
         for target in targets:
             for part in _parts(target):
                 self._owners[part] = teardown, target.name
+        idle_answers.clear()
+
+    def any_is_taken(self) -> bool:
+        return bool(self._owners)
 
     def owner_of(self, group: Group) -> tuple[Any, str] | None:
         """The teardown that has it, and its name there."""
@@ -50,6 +75,16 @@ class Claims:
 
     def note_free(self, target: Target, *, abort: bool) -> None:
         (self.aborted if abort else self.destroyed).update(_parts(target))
+
+    def note_result(self, target: Target, result: Result) -> None:
+        for part in _parts(target):
+            self._results[part] = result
+        if result.description == "world":
+            self.world_result = result
+
+    def result_of(self, group: Group) -> Result | None:
+        """Of its latest teardown, which may have been a release."""
+        return self._results.get(group)
 
     def note_leak(self, target: Target, leak: Callable[[], Result | None]) -> None:
         """`leak()` gives the result for as long as it is true."""
@@ -67,6 +102,12 @@ class Claims:
             known.discard(group)
         self._leaks.pop(group, None)
 
+    def note_rebuilt(self, group: Group) -> None:
+        self.revive(group)
+        self._results.pop(group, None)
+        self.dooms.pop(group, None)
+        idle_answers.clear()
+
     def is_done(self, group: Group) -> bool:
         """Whether it has had its teardown, whatever came of that."""
         return group in self._done
@@ -80,6 +121,15 @@ class OpenBlock(Protocol):
     thread: int
 
     def uses(self, target: object) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Users:
+    """The threads that may still be making calls on groups that are to be aborted."""
+
+    threads: set[int] = field(default_factory=set)
+    gone: Latch[None] = field(default_factory=Latch)
+    report_is_wanted: Latch[None] = field(default_factory=Latch)
 
 
 class Blocks:
@@ -138,7 +188,7 @@ class Leaks:
 
 
 class OpenCommunicators:
-    """The raw communicators. Any thread may call, and nothing here waits.
+    """The RawHandles whose teardown has not begun. Any thread may call, and nothing here waits.
 
     One that was made during a job is kept alive until that job's end, which could otherwise not
     abort it: the program's variables are gone by then.
@@ -158,9 +208,12 @@ class OpenCommunicators:
         self._all.pop(comm, None)
         self._kept.pop(comm, None)
 
+    def all(self) -> list[Any]:
+        alive = (reference() for reference in self._all.keyrefs())
+        return [comm for comm in alive if comm is not None]
+
     def usable(self) -> list[Any]:
-        alive = (ref() for ref in self._all.keyrefs())
-        return [comm for comm in alive if comm is not None and comm._is_usable()]
+        return [comm for comm in self.all() if comm.pointer()]
 
     def kept_by(self, keeper: object) -> list[Any]:
         return [comm for comm, keepers in self._kept.copy().items() if keeper in keepers]
@@ -171,26 +224,58 @@ class OpenCommunicators:
                 self._kept.pop(comm, None)
 
 
+class ExitSteps(Protocol):
+    def during_atexit(self) -> None: ...
+    def after_atexit(self) -> None: ...
+
+
 class Context:
-    """Any thread or signal handler may use it. The child of a fork gets a new one."""
+    """Any thread or signal handler may use it. The child of a fork gets a new one.
+
+    The seams to the system and to torch are loaded when they are first used, since raw
+    communicators need neither.
+    """
 
     def __init__(
         self, clock: Clock | None = None, system: System | None = None, torch: Torch | None = None
     ) -> None:
-        self.clock, self.system, self.torch = clock or Clock(), system or System(), torch or Torch()
-        self.hurry, self.leaks, self.claims, self.blocks = Hurry(), Leaks(), Claims(), Blocks()
-        self.only_observes = False  # Then even a job that has failed may still capture a graph.
-        self.wake_proxies = True  # The option of the job in charge, which holds for every call.
+        self.clock = clock or Clock()
+        if system is not None:
+            self.system = system
+        if torch is not None:
+            self.torch = torch
+        self.hurry = Hurry()
+        self.leaks = Leaks()
+        self.claims = Claims()
+        self.blocks = Blocks()
         self.communicators = OpenCommunicators()
         self.changed = self.clock.alarm()  # Rung for news, such as a failure or a peer's question.
-        # What runs as an atexit handler, and what runs after all of them.
-        self.exit_steps: tuple[Callable[[], None], Callable[[], None]] | None = None
-        self._watches_exit = Latch[None]()
+        self.only_observes = False  # Then even a job that has failed may still capture a graph.
 
-    def watch_exit(self) -> None:
-        """Call before starting anything that might still be stuck at exit."""
-        if self.exit_steps is not None and self._watches_exit.set(None):
-            self.system.at_exit(*self.exit_steps)
+        # The options of the job in charge that also hold for explicit calls.
+        self.wake_proxies = True
+        self.peer_timeout: float | None = None
+
+        # For `_exit`, which says what each is for.
+        self.at_exit = interpreter.at_exit if system is None else system.at_exit
+        self.watches_exit = Latch[None]()
+        self.background_teardowns: set[Latch[Any]] = set()
+        self.close_world: Callable[[], None] | None = None
+        self.exit_steps: ExitSteps | None = None
+
+    @functools.cached_property
+    def system(self) -> System:
+        from ._base.system import System
+
+        return System()
+
+    @functools.cached_property
+    def torch(self) -> Torch:
+        from ._torch.seam import Torch
+
+        # Of two threads that get here together, the first one's stands.
+        seam: Torch = vars(self).setdefault("torch", Torch())
+        return seam
 
 
 _context = Context()
@@ -203,7 +288,7 @@ def current_context() -> Context:
 def _after_fork() -> None:
     global _context
     _context = Context()
+    idle_answers.clear()
 
 
-# At import, because a fork can come before the first call. It does nothing in this process.
 os.register_at_fork(after_in_child=_after_fork)

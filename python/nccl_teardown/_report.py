@@ -8,8 +8,9 @@ import enum
 import logging
 import os
 import sys
+import weakref
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, get_args
 
@@ -122,9 +123,40 @@ class Diagnosis:
             raise ValueError(f"not a diagnosis: {describe(error)}") from error
 
 
+class Aliases:
+    """The objects that stand for one result in `report[target]`. It keeps none of them alive, and
+    a copy or a pickle of it is empty."""
+
+    def __init__(self) -> None:
+        self._references: list[weakref.ref[Any]] = []
+        self._ids: list[int] = []  # Of those that allow no weak reference, as CuPy's do not.
+
+    def add(self, target: object) -> None:
+        try:
+            self._references.append(weakref.ref(target))
+        except TypeError:
+            self._ids.append(id(target))
+
+    def __contains__(self, target: object) -> bool:
+        return target is not None and self.has_id(id(target))
+
+    def has_id(self, identity: int) -> bool:
+        return identity in self._ids or any(id(ref()) == identity for ref in self._references)
+
+    def update(self, other: Aliases) -> None:
+        self._references += other._references
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()
+
+
 @dataclass(frozen=True)
 class Result:
-    """What happened to one communicator or process group."""
+    """What happened to one communicator or process group.
+
+    `phases` has the seconds in each call that was made: NCCL's "finalize", "destroy" and "abort",
+    or torch's "shutdown" and "abort".
+    """
 
     name: str
     requested: str
@@ -136,6 +168,8 @@ class Result:
     # For a process group: its description or mesh dimension, and its ranks, as in "0-24/8, 30".
     description: str = ""
     members: str = ""
+    phases: dict[str, float] = field(default_factory=dict, compare=False)
+    _aliases: Aliases = field(default_factory=Aliases, compare=False, repr=False)
 
     @property
     def released(self) -> bool:
@@ -169,7 +203,10 @@ class HookResult:
 
 @dataclass
 class Report:
-    """What one teardown call did. `phases` splits `seconds` for process groups."""
+    """What one teardown call did. `phases` splits `seconds` for process groups.
+
+    `report[target]` is the Result of a target or of a name, and for a mesh its worst group's.
+    """
 
     results: list[Result] = field(default_factory=list)
     hooks: list[HookResult] = field(default_factory=list)
@@ -206,6 +243,19 @@ class Report:
         hooks_ended = all(hook.status != "overran" for hook in self.hooks)
         return self.released and not self.earlier_leaks and hooks_ended and not self.doomed
 
+    def __getitem__(self, target: object) -> Result:
+        if isinstance(target, str):
+            found = [result for result in self.results if result.name == target]
+        elif target is None:  # What dist.group.WORLD is, once the world has gone.
+            found = [result for result in self.results if result.description == "world"]
+        else:
+            found = [result for result in self.results if target in result._aliases]
+        if not found:
+            raise KeyError(f"this report has no result for {one_line(repr(target))}")
+        return worst_of(found)
+
+    __iter__ = None  # Or Python would iterate by asking for report[0].
+
     def raise_for_status(self) -> None:
         """Raises TeardownError unless the report is clean."""
         if not self.clean:
@@ -238,12 +288,11 @@ class Report:
         try:
             if _typed(data["schema_version"], int) != SCHEMA_VERSION:
                 raise ValueError(f"unknown schema_version {data['schema_version']!r}")
-            phases = _typed(data["phases"], dict)
             return cls(
                 results=[_result_from_dict(result) for result in _typed(data["results"], list)],
                 hooks=[_hook_from_dict(hook) for hook in _typed(data["hooks"], list)],
                 seconds=_typed(data["seconds"], int, float),
-                phases={_typed(name, str): _typed(s, int, float) for name, s in phases.items()},
+                phases=_phases_from(data["phases"]),
                 notes=[_typed(note, str) for note in _typed(data["notes"], list)],
                 rank=_typed(data["rank"], int, type(None)),
                 simulated=_typed(data["simulated"], bool),
@@ -289,6 +338,11 @@ class AbortedError(TeardownError):
         )
 
 
+def worst_of(results: Iterable[Result]) -> Result:
+    worst_first = [Outcome.ABANDONED, Outcome.FAILED, Outcome.ABORTED, Outcome.DESTROYED]
+    return min(results, key=lambda result: (worst_first.index(result.outcome), result.clean))
+
+
 def lost_saves(hooks: list[HookResult]) -> list[HookResult]:
     return [hook for hook in hooks if hook.status in ("failed", "overran")]
 
@@ -328,15 +382,21 @@ def _troubles(report: Report) -> list[tuple[Outcome, str]]:
 def _result_to_dict(result: Result) -> dict[str, Any]:
     code = None if result.nccl_error is None else int(result.nccl_error)
     plain = {"outcome": result.outcome.value, "reason": result.reason.value, "nccl_error": code}
-    return {
-        k: v for k, v in vars(result).items() if v or k not in ("description", "members")
-    } | plain
+    fields = vars(result) | plain | {"phases": dict(result.phases)}
+    del fields["_aliases"]
+    optional = ("description", "members", "phases")
+    return {name: value for name, value in fields.items() if value or name not in optional}
 
 
 def _typed(value: Any, *types: type) -> Any:
     if not isinstance(value, types) or (isinstance(value, bool) and bool not in types):
         raise TypeError(f"expected {types[0].__name__}, not {value!r}")
     return value
+
+
+def _phases_from(data: object) -> dict[str, float]:
+    phases = _typed(data, dict)
+    return {_typed(name, str): _typed(seconds, int, float) for name, seconds in phases.items()}
 
 
 def _result_from_dict(data: dict[str, Any]) -> Result:
@@ -351,6 +411,7 @@ def _result_from_dict(data: dict[str, Any]) -> Result:
         None if code is None else NcclResult(code),
         _typed(data.get("description", ""), str),
         _typed(data.get("members", ""), str),
+        _phases_from(data.get("phases", {})),
     )
 
 

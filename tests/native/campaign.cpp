@@ -132,7 +132,7 @@ class Schedule {
   void use(Subject& subject, std::vector<std::thread>& threads) {
     if (subject.created || subject.disowned || !api_.abortsInTwoPhases() || below(3)) return;
     threads.emplace_back([comm = subject.comm, fake = subject.fake, calls = below(60)] {
-      if (!comm->beginUse()) return;
+      if (!comm->beginUse(pthread_self())) return;
       for (int call = 0; call < calls; ++call) {
         int device = 0;
         ncclCommCuDevice(fake, &device);

@@ -24,6 +24,8 @@ MODES = ("auto", "destroy", "abort")
 
 def seconds(name: str, value: object) -> float:
     """Checks the duration that was given as the argument `name`."""
+    if type(value) in (int, float) and 0 <= value <= timing.FOREVER:  # type: ignore[operator]
+        return float(value)  # type: ignore[arg-type]
     if isinstance(value, timedelta):
         value = value.total_seconds()
     elif isinstance(value, str) and (spelled := spelling.duration(value)) is not None:
@@ -37,6 +39,10 @@ def seconds(name: str, value: object) -> float:
     if not 0 <= number < math.inf:
         raise ValueError(f"{name} must be finite and not negative, not {value!r}")
     return float(min(number, timing.FOREVER))
+
+
+def optional_seconds(name: str, value: object) -> float | None:
+    return None if value is None else seconds(name, value)
 
 
 def limit(name: str, value: object) -> float | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 import sys
@@ -17,6 +18,7 @@ from .. import _core
 from .interpreter import is_programs_code, without_gc
 
 _TASKS = Path("/proc/self/task")
+_CALLS_DEEP = 5
 _SWITCHES = re.compile(rb"\nvoluntary_ctxt_switches:\s*(\d+)")
 # A thread whose innermost frame is in one of these only waits for another thread.
 _PARKED_IN = ("threading", "selectors", "concurrent.futures.thread")
@@ -47,6 +49,22 @@ def _of_threads(ask: Callable[[], dict[int, Any]]) -> dict[int, Any]:
 def place_of(thread: threading.Thread) -> Place:
     frame = _of_threads(sys._current_frames).get(thread.ident or 0)
     return Place() if frame is None else Place(frame, frame.f_lasti)
+
+
+def tops_of_others() -> dict[int, FrameType]:
+    """The innermost frame of each other thread, by its identifier."""
+    tops = _of_threads(sys._current_frames)
+    del tops[threading.get_ident()]  # This frame would hold itself, and all that its callers have.
+    return tops
+
+
+def any_other_is_in(file: str, functions: tuple[str, ...]) -> bool:
+    """Whether another thread is inside one of these functions, or in what that has called."""
+    for top in tops_of_others().values():
+        for frame, _ in itertools.islice(traceback.walk_stack(top), _CALLS_DEEP):
+            if frame.f_code.co_name in functions and frame.f_code.co_filename.endswith(file):
+                return True
+    return False
 
 
 def handled_by(thread: threading.Thread) -> BaseException | None:

@@ -9,10 +9,9 @@ from typing import Any
 
 from .._base.background_call import BackgroundCall
 from .._base.clock import Clock
+from .._calls import destroy_process_group, teardown
 from .._cli.workload import Rank
 from .._communicators.communicator import Communicator
-from .._communicators.teardown import teardown
-from .._job.ending import destroy_process_group
 from . import stall
 from .cases import ALL_AT_ONCE, GRACE, ONE_ABORT, OURS, RAW_STACKS, Case
 from .layout import Layout

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
+from .._calls import destroy_process_group
 from .._cli.workload import Rank
-from .._job.ending import destroy_process_group
 from .._recovery.rebuild import rebuild
 from .._recovery.release import release
 from . import latency, processes

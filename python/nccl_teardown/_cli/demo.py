@@ -11,8 +11,7 @@ from pathlib import Path
 
 from .._base import library as libraries
 from .._base.clock import Clock
-from .._communicators.teardown import teardown
-from .._job.ending import destroy_process_group
+from .._calls import destroy_process_group, teardown
 from .._report import Outcome, Report, logger
 from . import launch
 from .workload import Rank

@@ -1,62 +1,35 @@
-"""The public handle on one NCCL communicator."""
+"""The public handle on one NCCL communicator, and how its `with` block ends."""
 
 from __future__ import annotations
 
 import ctypes
+import functools
+import logging
+import numbers
+import os
 import threading
-import warnings
+import weakref
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from .. import _core
-from .._base import arguments, early_wake
+from .._base import arguments, interpreter, timing
+from .._base import graphs as cuda_graphs
 from .._base import library as libraries
 from .._base.arguments import Budget, Seconds
-from .._base.clock import Clock
-from .._base.stop import Cause
-from .._context import current_context
+from .._context import Context, current_context
 from .._errors import NcclError, NcclResult, TeardownError
-from .._report import Report, Result, TextEnum, log_escalations
+from .._report import Report, Result, log, log_escalations, worst_of
 from . import inputs, owners
-from .closing import Closing
+from .handle import RawHandle, prepare_wake, unpack
+from .status import Phase, Status, stream_busy_for
+from .teardown import RawTeardown
 
 if TYPE_CHECKING:
-    from .teardown import PendingTeardown
+    from collections.abc import Iterable
 
-
-class Phase(TextEnum):
-    """Where a raw communicator is in its life."""
-
-    INITIALIZING = "initializing"
-    READY = "ready"
-    CLOSING = "closing"
-    CLOSED = "closed"
-
-
-class Status(NamedTuple):
-    """`error` is what NCCL last reported: SUCCESS only means that it has recorded no error."""
-
-    phase: Phase
-    error: NcclResult
-
-
-class _Statuses(dict[int, Status]):
-    """Decodes each native status once, which keeps status() near the cost of the bare call."""
-
-    def __missing__(self, packed: int) -> Status:
-        code, phase = divmod(packed, len(Phase))
-        return self.setdefault(packed, Status(list(Phase)[phase], NcclResult(code)))
-
-
-_statuses = _Statuses()
-
-
-def _prepare_wake(library: _core.Library) -> bool:
-    """False, and nothing is changed, if the job in charge or a variable has turned it off."""
-    if not current_context().wake_proxies or early_wake.why_off():
-        return False
-    early_wake.prepare(library)
-    return True
+_PEER_TIMEOUT_VARIABLE = "NCCL_TEARDOWN_PEER_TIMEOUT"
+_ADOPTABLE = "an int, a c_void_p, or a communicator of nccl4py, CuPy, vLLM or SGLang"
 
 
 class Communicator:
@@ -66,27 +39,26 @@ class Communicator:
     the handle before its teardown begins. Collecting an open communicator warns and leaks it. One
     that is made under a guard or the runner is aborted at the end of that job, if it is still open.
 
-    A `with` block destroys it, or aborts it on an exception. If that destroy is not clean, it
-    raises TeardownError. Call `destroy` or `abort` inside the block to choose another deadline.
+    A `with` block aborts it on an exception. Otherwise the block's end destroys it, and gives slow
+    work and late ranks `peer_timeout`: 10 minutes, or NCCL_TEARDOWN_PEER_TIMEOUT. If that destroy
+    is not clean, it raises TeardownError. Call `destroy` inside the block to wait less.
     """
 
+    _raw: RawHandle
     _native: _core.Communicator
     _library: _core.Library
-    _marks: dict[int, _core.StreamMark | None]
-    _cause: Cause | None = None
-    _entered_by: int | None = None  # The thread that has it in a `with` block.
-    _inner_aborts: tuple[PendingTeardown, ...] = ()  # Which that block's end waits for.
-    name: str
 
     def __init__(self, *_: object, **__: object) -> None:
         raise TypeError("use Communicator.adopt() or Communicator.create()")
 
     @classmethod
-    def _wrap(cls, native: _core.Communicator, library: _core.Library, name: str) -> Communicator:
+    def _wrap(cls, raw: RawHandle) -> Communicator:
         self = object.__new__(cls)
-        self._native, self._library, self.name = native, library, name
-        self._marks = {}
-        current_context().communicators.add(self)
+        self._raw = raw
+        self._native = raw.native
+        self._library = raw.library
+        raw.aliases.add(self)
+        raw.is_claimed = True
         return self
 
     @classmethod
@@ -100,20 +72,26 @@ class Communicator:
     ) -> Communicator:
         """Takes over an int, a c_void_p, or a communicator of nccl4py, CuPy, vLLM or SGLang.
 
-        The previous owner is disarmed. Never adopt a handle that torch owns. `device` is needed
-        only if NCCL no longer tells it, and `library` only if several copies are loaded.
+        Such an owner's collectives work until the teardown begins, and then raise. Its own destroy
+        and abort become ours. Never adopt a handle that torch owns. `device` is needed only if NCCL
+        no longer tells it, and `library` only if several copies are loaded.
         """
-        owner = owners.owner_of(handle)
-        label, index = inputs.name(name, f"{owner.handle:#x}"), inputs.device(device)
-        bound = libraries.loaded(owner.library if library is None else library)
-        native = _core.Communicator.adopt(bound, owner.handle, index)
-        try:
-            owner.disarm()
-        except BaseException:
-            native.disown()
-            raise
-        _prepare_wake(bound)
-        return cls._wrap(native, bound, label)
+        context = current_context()
+        label = inputs.name(name)
+        index = inputs.device(device)
+        if isinstance(handle, numbers.Integral | ctypes.c_void_p):
+            pointer = owners.address(handle)
+            return cls._wrap(RawHandle.adopt(context, pointer, None, label, index, library))
+        if (owner := owners.owner_of(handle)) is None:
+            raise TypeError(_why_not_adoptable(handle))
+        raw = RawHandle.of(owner)
+        if raw is None:
+            raw = adopt_owner(context, owner, label, index, library)
+        elif raw.is_claimed:
+            raise ValueError(f"this handle is already adopted, as {raw.name!r}")
+        elif label is not None:  # A block of abort_after has adopted it, for its owner.
+            raw.name = label
+        return cls._wrap(raw)
 
     @classmethod
     def create(
@@ -129,18 +107,23 @@ class Communicator:
     ) -> Communicator:
         """Starts to join a communicator, and returns before the peers do: see `wait_ready`.
 
-        `device` is an index or a torch.device, and by default the calling thread's current one.
-        While it waits for its peers, only a non-blocking communicator can be aborted.
+        `unique_id` may also be nccl4py's. `device` is an index or a torch.device, and by default
+        the calling thread's current one. While it waits for its peers, only a non-blocking
+        communicator can be aborted.
         """
         size = arguments.integer("size", size, 1, inputs.INT_MAX)
         rank = arguments.integer("rank", rank, 0, size - 1)
-        identity, index = inputs.identity(unique_id), inputs.device(device)
+        identity = inputs.identity(unique_id)
+        index = inputs.device(device)
         blocking = arguments.flag("blocking", blocking)
-        label = inputs.name(name, f"rank {rank} of {size}")
+        label = inputs.name(name)
+        if label is None:
+            label = f"rank {rank} of {size}"
+        context = current_context()
         bound = libraries.load(library)
-        _prepare_wake(bound)
+        prepare_wake(context, bound)
         native = _core.Communicator.create(bound, identity, rank, size, index, blocking)
-        return cls._wrap(native, bound, label)
+        return cls._wrap(RawHandle(context, native, bound, label, unique_id=identity))
 
     def wait_ready(self, timeout: Seconds = 60) -> None:
         """Waits until the peers have joined and no call is in progress.
@@ -148,27 +131,49 @@ class Communicator:
         Raises TimeoutError or NcclError. The communicator still needs its teardown after either.
         """
         limit = arguments.seconds("timeout", timeout)
+        self._raw.notice_owners_free()
+        # In slices, so that signals are handled. The first one nearly always does.
+        phase, error = unpack(self._native.wait_ready(min(limit, timing.SIGNAL_SLICE)))
+        if phase is Phase.READY and error is NcclResult.SUCCESS:
+            return
+        deadline = current_context().clock.after(limit - timing.SIGNAL_SLICE)
+        while _is_busy(phase, error) and not deadline.passed():
+            self._raw.notice_owners_free()
+            seconds = min(deadline.remaining(), timing.SIGNAL_SLICE)
+            phase, error = unpack(self._native.wait_ready(seconds))
+        self._raise_unless_ready(phase, error, limit)
 
-        def settled() -> bool:
-            phase, error = self.status()
-            if phase in (Phase.CLOSING, Phase.CLOSED):
-                raise RuntimeError(f"{self.name} will not be ready: its teardown has begun")
-            if error.is_error and phase is Phase.INITIALIZING:
-                what = f"{self.name} could not connect on device {self.device}"
-                raise NcclError(what, error, inputs.advice(error))
-            if error.is_error:
-                raise NcclError(f"{self.name} is not usable", error, "Abort it")
-            return phase is Phase.READY and error is NcclResult.SUCCESS
-
-        if not Clock().after(limit).poll(settled):
+    def _raise_unless_ready(self, phase: Phase, error: NcclResult, limit: float) -> None:
+        if phase in (Phase.CLOSING, Phase.CLOSED):
+            raise RuntimeError(f"{self.name} will not be ready: its teardown has begun")
+        is_joining = phase is Phase.INITIALIZING
+        if error.is_error and is_joining and self._raw.unique_id is not None:
+            what = f"{self.name} could not connect on device {self.device}"
+            raise NcclError(what, error, inputs.advice(error))
+        if error.is_error:
+            raise NcclError(f"{self.name} is not usable", error, "Abort it")
+        if is_joining:
+            advice = f"has every rank joined? {inputs.SAME_JOB}"
+            raise TimeoutError(f"{self.name} is not ready after {limit:g} s: {advice}")
+        if error is NcclResult.IN_PROGRESS:
             raise TimeoutError(
-                f"{self.name} is not ready after {limit:g} s: has every rank joined? "
-                f"{inputs.SAME_JOB}"
+                f"a call on {self.name} is still in progress after {limit:g} s: a peer may be "
+                "late or gone, or may not have made the same call"
             )
+
+    @property
+    def name(self) -> str:
+        """What reports and messages call it."""
+        return self._raw.name
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self._raw.name = name
 
     @property
     def handle(self) -> int:
         """The ncclComm_t, for your own collectives. Raises RuntimeError unless it is ready."""
+        self._raw.notice_owners_free()
         try:
             return self._native.handle()
         except RuntimeError as error:
@@ -200,42 +205,52 @@ class Communicator:
             )
         return known
 
-    def status(self) -> Status:
-        """The phase and NCCL's asynchronous error. Any thread may ask, and it never waits.
-
-        On a non-blocking communicator it counts as an NCCL call: do not overlap it with your own
-        calls on the handle from another thread.
-        """
-        return _statuses[self._native.status()]
+    def status(self, stream: Any = None) -> Status:
+        """The same as `nccl_teardown.status(self, stream)`."""
+        return self._raw.status(stream)
 
     def busy_for(self, stream: Any) -> float:
-        """For how many seconds its work on `stream` has been unfinished, or 0.0 if that is idle.
+        """The `busy_for` of its status, for a caller that wants trouble to raise.
 
-        `stream` is the one that you give to NCCL: torch's, CuPy's, cuda.core's, or an address. It
-        waits for no work. The time counts from the first call that saw that work, and starts again
-        once that has finished. It raises RuntimeError if the device has an error, and after an
-        abort, which also leaves the stream idle.
+        It raises RuntimeError if the device has an error, and after an abort, which also leaves the
+        stream idle.
         """
-        address = inputs.stream(stream, self.device)
+        address = self._raw.watch(stream)
         self._native.wait(0)  # Raises if it was inherited across a fork.
-        mark = self._marks.get(address)
-        if mark is None or mark.is_done():
-            mark = _core.StreamMark.record(self._library, self.device, address)
-        self._marks[address] = mark
+        seconds = stream_busy_for(self._library, self.device, address)
+        self._raw.notice_owners_free()
         if self._native.is_aborted():  # Asked last, since the abort may be what ended the work.
             raise RuntimeError(f"{self.name} was aborted, so its output must not be used")
-        return 0.0 if mark is None else mark.seconds()
+        return seconds
 
-    def destroy(self, timeout: Seconds = 30, *, grace: Seconds | None = None) -> Result:
-        """Lets its work finish and frees it, or aborts it when `grace` runs out."""
-        return self._close("destroy", Budget.of(timeout, grace))
+    def destroy(
+        self,
+        timeout: Seconds = 30,
+        *,
+        grace: Seconds | None = None,
+        peer_timeout: Seconds | None = None,
+        graphs: Iterable[Any] = (),
+    ) -> Result:
+        """Lets its work finish and frees it, or aborts it when `grace` runs out. The arguments are
+        those of `nccl_teardown.teardown`."""
+        teardown = RawTeardown(
+            current_context(),
+            {self._raw: "destroy"},
+            Budget.of(timeout, grace),
+            peer_timeout=arguments.optional_seconds("peer_timeout", peer_timeout),
+            graphs=cuda_graphs.checked(graphs),
+        )
+        return _result_of(teardown, self._raw)
 
-    def abort(self, timeout: Seconds = 30) -> Result:
+    def abort(self, timeout: Seconds = 30, *, graphs: Iterable[Any] = ()) -> Result:
         """Discards its work and frees it. Escalates a destroy that is still waiting."""
-        return self._close("abort", Budget.of(timeout))
+        doomed = cuda_graphs.checked(graphs)
+        modes = {self._raw: "abort"}
+        teardown = RawTeardown(current_context(), modes, Budget.of(timeout), graphs=doomed)
+        return _result_of(teardown, self._raw)
 
     def __enter__(self) -> Communicator:
-        self._entered_by = threading.get_ident()
+        _WithBlock.open.append(_WithBlock(self._raw))
         return self
 
     def __exit__(
@@ -244,61 +259,9 @@ class Communicator:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        from .teardown import start_teardown  # It imports this module.
-
-        thread, self._entered_by = self._entered_by, None
-        error = None if isinstance(error, GeneratorExit) else arguments.failure(error)
-        waits, self._inner_aborts, own = self._inner_aborts, (), None
-        if self.status().phase in (Phase.INITIALIZING, Phase.READY):
-            own = start_teardown([self], error=error)
-            waits += (own,)
-        # A free waits for the whole device, and so for a stuck one whose block has yet to end.
-        others = current_context().communicators.usable()
-        outer = next((comm for comm in others if comm._entered_by == thread), None)
-        if outer and error is not None:
-            outer._inner_aborts += waits
-            return
-        if outer and own:
-            Clock().never().poll(lambda: own.done() or self._native.is_aborted())  # It has a limit.
-            if not own.done():
-                outer._inner_aborts += waits
-                raise TeardownError(f"{self.name} is being aborted; its output must not be used")
-        for pending in waits:
-            pending.wait()
-        if own is not None and error is None and not (report := own.wait()).clean:
-            raise TeardownError(f"{report.results[0]}; its output must not be used")
-
-    def _begin(
-        self, mode: str, error: BaseException | None, grace: float, wake: bool = True
-    ) -> Closing:
-        self._cause = self._cause or arguments.cause_to_abort(mode, error)
-        current_context().communicators.discard(self)
-        wake = wake and _prepare_wake(self._library)
-        return Closing(self._native, self.name, mode, self._cause, grace, wake)
-
-    def _abort_for(self, cause: Cause) -> Closing:
-        self._cause = self._cause or cause
-        return self._begin("abort", None, 0)
-
-    def _is_usable(self) -> bool:
-        """One that is still joining has no work, and may be impossible to abort."""
-        try:
-            return bool(self._native.handle())
-        except RuntimeError:
-            return False
-
-    def _synchronize(self) -> bool:
-        return self._native.synchronize()
-
-    def _close(self, mode: str, budget: Budget) -> Result:
-        deadline = Clock().after(budget.timeout)
-        is_repeated = self._native.wait(0)
-        closing = self._begin(mode, None, budget.grace)
-        deadline.wait_in_slices(closing.wait)
-        result = closing.result()
-        if not (result.clean or is_repeated):
-            log_escalations(Report([result]))
-        return result
+        entered = [block for block in _WithBlock.open if block.raw is self._raw]
+        block = entered[-1] if entered else _WithBlock(self._raw)
+        block.end(interpreter.as_failure(error))
 
     def __repr__(self) -> str:
         return f"<Communicator {self.name!r}>"
@@ -306,9 +269,158 @@ class Communicator:
     def __reduce__(self) -> str:
         raise TypeError("a Communicator owns its handle, so it cannot be copied or pickled")
 
-    def __del__(self, warn: Any = warnings.warn) -> None:
-        if hasattr(self, "_native") and self._native.disown():
-            warn(f"{self!r} was never destroyed or aborted", ResourceWarning, source=self)
+
+def _is_busy(phase: Phase, error: NcclResult) -> bool:
+    if error.is_error or phase in (Phase.CLOSING, Phase.CLOSED):
+        return False
+    return phase is Phase.INITIALIZING or error is NcclResult.IN_PROGRESS
+
+
+def _why_not_adoptable(value: object) -> str:
+    if any(kind.__name__.startswith("ProcessGroup") for kind in type(value).__mro__):
+        return (
+            "torch frees its own communicators, so a group needs no adoption; "
+            "pass it as it is to status, teardown or destroy_process_group"
+        )
+    return f"adopt takes {_ADOPTABLE}, not {type(value).__name__}"
+
+
+def _result_of(teardown: RawTeardown, raw: RawHandle) -> Result:
+    """Runs it. If the owner had further communicators, the worst result stands for them all."""
+    is_repeated = raw.native.wait(0)
+    teardown.begin()
+    teardown.wait_until_over()
+    report = teardown.report(logs=False)
+    if not is_repeated:
+        log_escalations(report)
+    return worst_of(report.results)
+
+
+def adopt_owner(
+    context: Context,
+    owner: owners.Owner,
+    name: str | None = None,
+    device: int | None = None,
+    library: libraries.Path | None = None,
+) -> RawHandle:
+    """The owner then holds the handle, and its own destroy and abort come to us."""
+    if not owner.handle():
+        raise ValueError(f"this {type(owner.source).__name__} holds no handle")
+    raw = RawHandle.adopt(context, owner.handle(), owner, name, device, library)
+
+    def destroy() -> None:
+        if not raw.native.wait(0):
+            teardown = _like_nccls_destroy(context, [raw], None)
+            _raise_unless_clean(teardown.wait())
+
+    def abort() -> None:
+        _result_of(RawTeardown(context, {raw: "abort"}, Budget.of(timing.TEARDOWN_TIMEOUT)), raw)
+
+    try:
+        owner.take_over(raw.native, destroy, abort)
+        raw.remember_owner()
+    except BaseException:
+        raw.native.disown()
+        raise
+    return raw
+
+
+# The `with` block.
+
+
+@functools.cache
+def _typed_peer_timeout(text: str) -> float:
+    """Whoever set the variable may not own the job, so a mistake costs only one warning."""
+    try:
+        return arguments.typed_seconds(_PEER_TIMEOUT_VARIABLE, text)
+    except ValueError as error:
+        log(logging.WARNING, None, f"ignoring what is wrong: {error}")
+        return timing.PEER_TIMEOUT
+
+
+def _peer_timeout(context: Context) -> float:
+    if context.peer_timeout is not None:
+        return context.peer_timeout
+    text = os.environ.get(_PEER_TIMEOUT_VARIABLE)
+    return _typed_peer_timeout(text) if text else timing.PEER_TIMEOUT
+
+
+def _like_nccls_destroy(
+    context: Context, handles: list[RawHandle], error: BaseException | None
+) -> RawTeardown:
+    """Begins the teardown of a caller that has named no deadline, and so must lose no healthy
+    work."""
+    teardown = RawTeardown(
+        context,
+        dict.fromkeys(handles, "auto"),
+        Budget.of(timing.TEARDOWN_TIMEOUT, grace=timing.STANDSTILL),
+        error=error,
+        peer_timeout=_peer_timeout(context),
+    )
+    teardown.begin()
+    return teardown
+
+
+def _raise_unless_clean(report: Report) -> None:
+    if not report.clean:
+        raise TeardownError(f"{worst_of(report.results)}; its output must not be used")
+
+
+class _WithBlock:
+    """One open `with` block, for the thread that ends it.
+
+    An inner block cannot always wait for its own free. NCCL's destroy waits for the communicator's
+    other ranks, and an outer block may hold one of those. Any free waits for the whole device, and
+    an outer block's communicator may be stuck on it. In both cases the outer block takes over.
+    """
+
+    open: list[_WithBlock] = []  # noqa: RUF012  Of all threads, outermost first.
+
+    def __init__(self, raw: RawHandle) -> None:
+        self._raw = weakref.ref(raw)  # A block that is never ended must not keep it.
+        self._thread = threading.get_ident()
+        self._other_ends: list[RawHandle] = []  # Of inner blocks, to be torn down with its own.
+        self._inner_aborts: list[RawTeardown] = []  # Begun by inner blocks. Its end waits for them.
+
+    @property
+    def raw(self) -> RawHandle | None:
+        return self._raw()
+
+    def end(self, error: BaseException | None) -> None:
+        if self in self.open:
+            self.open.remove(self)
+        handles = [raw for raw in (self.raw, *self._other_ends) if raw and _is_open(raw)]
+        around = [block for block in self.open if block._thread == self._thread]
+        around = [block for block in around if block.raw and block.raw.pointer()]
+        if error is None and (partner := _holder_of_other_end(around, handles)):
+            partner._other_ends += handles
+            partner._inner_aborts += self._inner_aborts
+            return
+
+        teardown = _like_nccls_destroy(current_context(), handles, error)
+        if around and not teardown.wait_unless_aborted():
+            around[-1]._inner_aborts += [*self._inner_aborts, teardown]
+            if error is None:
+                name = handles[0].name
+                raise TeardownError(f"{name} is being aborted; its output must not be used")
+            return
+
+        for abort in self._inner_aborts:
+            abort.wait()
+        report = teardown.wait()
+        if error is None:
+            _raise_unless_clean(report)
+
+
+def _is_open(raw: RawHandle) -> bool:
+    return raw.status().phase in (Phase.INITIALIZING, Phase.READY)
+
+
+def _holder_of_other_end(blocks: list[_WithBlock], handles: list[RawHandle]) -> _WithBlock | None:
+    for block in reversed(blocks):
+        if (theirs := block.raw) and any(raw.may_be_other_end_of(theirs) for raw in handles):
+            return block
+    return None
 
 
 def unique_id(*, library: libraries.Path | None = None) -> bytes:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import ctypes
 import re
-from typing import Any
+from typing import SupportsBytes
 
 from .._base import arguments, spelling
 from .._errors import NcclResult
 
 UNIQUE_ID_BYTES = 128
 INT_MAX = 2**31 - 1
-_LAST_SPECIAL_STREAM, _FIRST_ADDRESS = 2, 65536  # cudaStreamPerThread, and Linux's mmap_min_addr.
 
 SAME_JOB = (
     "Give every rank the same unique_id and size and a rank of its own, and make a new id for each "
@@ -38,7 +36,7 @@ def advice(error: NcclResult) -> str:
 
 def identity(value: object) -> bytes:
     how = "call nccl_teardown.unique_id() on one rank, and send its bytes to the others"
-    if not isinstance(value, bytes | bytearray | memoryview):
+    if not (isinstance(value, bytearray | memoryview | SupportsBytes | bytes)):  # nccl4py's is.
         raise TypeError(f"unique_id must be bytes, not {type(value).__name__}: {how}")
     if len(data := bytes(value)) != UNIQUE_ID_BYTES:
         raise ValueError(f"unique_id must have {UNIQUE_ID_BYTES} bytes, not {len(data)}: {how}")
@@ -57,26 +55,7 @@ def device(value: object) -> int | None:
     return None if value is None else arguments.integer("device", value, 0, INT_MAX)
 
 
-def stream(value: Any, device: int) -> int:
-    """The address of a stream. 0 is the default stream."""
-    if (other := getattr(value, "device_index", device)) != device:
-        raise ValueError(f"stream is on device {other}, and the communicator on device {device}")
-    if isinstance(value, ctypes.c_void_p):
-        return value.value or 0
-    if hasattr(value, "__cuda_stream__"):
-        return int(value.__cuda_stream__()[1])
-    address = getattr(value, "cuda_stream", getattr(value, "ptr", value))
-    if isinstance(address, bool) or not isinstance(address, int):
-        raise TypeError(
-            "stream must be a stream of torch, CuPy or cuda.core, or the address of one, "
-            f"not {type(value).__name__}"
-        )
-    if _LAST_SPECIAL_STREAM < address < _FIRST_ADDRESS:
-        raise ValueError(f"stream must be a stream or the address of one, not {address}")
-    return arguments.integer("stream", address, 0, 2**64 - 1)
-
-
-def name(value: object, default: str) -> str:
+def name(value: object) -> str | None:
     if value is not None and not isinstance(value, str):
         raise TypeError(f"name must be a string, not {value!r}")
-    return default if value is None else value
+    return value

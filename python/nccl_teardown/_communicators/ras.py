@@ -8,14 +8,15 @@ import os
 import socket
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from .. import _core
 from .._base import timing
 from .._base.ranks import named
-from .._errors import one_line
-from .._report import Diagnosis
+from .._base.stop import Cause
+from .._errors import NcclResult, one_line
+from .._report import Diagnosis, Reason
 from .._report import DiagnosisKind as Kind
 
 FIRST_VERSION = 22807  # The first that answers in JSON.
@@ -24,8 +25,10 @@ _LARGEST_ANSWER = 64 << 20
 _LARGEST_COMMUNICATOR, _PIECE = 8 << 20, 64 << 10
 _TRIES = 4
 
+Listing = list[dict[str, Any]]  # Communicators, as RAS describes them.
 
-def _ask(host: str, port: int) -> list[dict[str, Any]]:
+
+def _ask(host: str, port: int) -> Listing:
     with socket.create_connection((host, port), timing.RAS_LIMIT) as link:
         link.sendall(b"SET FORMAT json\nSTATUS\n")
         with link.makefile("rb") as answer:
@@ -42,13 +45,6 @@ class Known(NamedTuple):
     ranks: Sequence[int] = ()
 
 
-def known(comm: Any) -> Known:
-    try:
-        return Known(comm.name, comm._native.handle())
-    except RuntimeError:  # Its teardown has begun.
-        return Known(comm.name, 0)
-
-
 def _first_found(memory: int, start: int, hashes: list[bytes]) -> int | None:
     """In small pieces, which the allocator does not keep."""
     with contextlib.suppress(OSError):  # The end of what is mapped.
@@ -59,7 +55,7 @@ def _first_found(memory: int, start: int, hashes: list[bytes]) -> int | None:
     return None
 
 
-def _name(listed: list[dict[str, Any]], own: Sequence[Known]) -> None:
+def _name(listed: Listing, own: Sequence[Known]) -> None:
     """RAS gives only a hash, and NCCL has no call for that. So we look for it behind each handle,
     through the kernel, which makes the read harmless even if the communicator has been freed."""
     with (
@@ -74,7 +70,7 @@ def _name(listed: list[dict[str, Any]], own: Sequence[Known]) -> None:
                     rank["rank"] = one.ranks[rank["rank"]]
 
 
-def communicators(own: Sequence[Known] = ()) -> list[dict[str, Any]] | None:
+def communicators(own: Sequence[Known] = ()) -> Listing | None:
     """None unless this process runs RAS itself, and that answers. Those of `own` get a "name". Can
     block for ever.
 
@@ -93,6 +89,33 @@ def communicators(own: Sequence[Known] = ()) -> list[dict[str, Any]] | None:
 
 def _origin(rank: dict[str, Any]) -> str:
     return one_line(f"{rank['host']}, pid {rank['pid']}"[:100])
+
+
+def _has_error(rank: dict[str, Any]) -> bool:
+    return NcclResult(int(rank["status"]["async_error"])).is_error
+
+
+def _own_ranks(comm: dict[str, Any]) -> list[dict[str, Any]]:
+    return [rank for rank in comm["ranks"] if rank["pid"] == os.getpid()]
+
+
+def _ranks_behind(comm: dict[str, Any]) -> list[int]:
+    """Those that have started fewer collectives of some kind than this process has."""
+    started = [pair for own in _own_ranks(comm) for pair in own["collective_counts"].items()]
+    return [
+        int(rank["rank"])
+        for rank in comm["ranks"]
+        if any(int(rank["collective_counts"][name]) < int(count) for name, count in started)
+    ]
+
+
+def _has_gone(comm: dict[str, Any], missing: dict[str, Any]) -> bool:
+    """Whether it has freed the communicator or has ended. Silence alone shows neither."""
+    if not missing["status"]["unresponsive"] and not missing["status"]["considered_dead"]:
+        return True
+    if any(missing["host"] == own["host"] for own in _own_ranks(comm)):
+        return not os.path.exists(f"/proc/{int(missing['pid'])}")
+    return bool(missing["status"]["considered_dead"])
 
 
 def _trouble(comm: dict[str, Any]) -> Diagnosis | None:
@@ -118,7 +141,7 @@ def _trouble(comm: dict[str, Any]) -> Diagnosis | None:
                 else f"{who} never joined {what}"
             )
             return Diagnosis(Kind.SKIPPED, culprits, f"{text}, by NCCL's own counts.")
-    if failed := [int(rank["rank"]) for rank in ranks if rank["status"]["async_error"]]:
+    if failed := [int(rank["rank"]) for rank in ranks if _has_error(rank)]:
         return Diagnosis(
             Kind.NETWORK_ERROR, [], f"NCCL has an error on {named(failed)} of {where}."
         )
@@ -130,21 +153,53 @@ def has_endless_work(*, all_have_finished: bool) -> bool:
     started fewer and is to start no more. Can block for ever."""
     for comm in communicators() or ():
         with contextlib.suppress(ValueError, KeyError, TypeError):
-            own = [rank for rank in comm["ranks"] if rank["pid"] == os.getpid()]
-            counts = [rank["collective_counts"] for rank in comm["ranks"]]
-            is_ahead = any(
-                int(theirs[name]) < int(count)
-                for rank in own
-                for name, count in rank["collective_counts"].items()
-                for theirs in counts
-            )
-            has_error = any(rank["status"]["async_error"] for rank in own)
-            if has_error or comm.get("missing_ranks") or (is_ahead and all_have_finished):
+            has_error = any(map(_has_error, _own_ranks(comm)))
+            is_ahead = all_have_finished and _ranks_behind(comm)
+            if has_error or comm.get("missing_ranks") or is_ahead:
                 return True
     return False
 
 
-def diagnose(listed: list[dict[str, Any]] | None) -> Diagnosis:
+def names_with_unmatched_work(listed: Listing) -> set[str]:
+    """Of those on which this process has started a collective that some member has not."""
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        return {comm["name"] for comm in listed if "name" in comm and _ranks_behind(comm)}
+    return set()
+
+
+def late_ranks(listed: Listing, name: str) -> list[int]:
+    """The members of that communicator whose teardown has not begun."""
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        ranks = [rank for comm in listed if comm.get("name") == name for rank in comm["ranks"]]
+        return [int(rank["rank"]) for rank in ranks if not _is_closing(rank)]
+    return []
+
+
+def _is_closing(rank: dict[str, Any]) -> bool:
+    return bool(rank["status"]["finalize_called"] or rank["status"]["destroy_flag"])
+
+
+def endless_wait(listed: Listing, names: Collection[str]) -> Cause | None:
+    """Why the graceful wait of a communicator with one of these names cannot end.
+
+    Nothing proves that while a member is late, since those on other hosts may have left in good
+    order. NCCL counts no captured collective, and wants all members to capture the same ones.
+    """
+    for comm in listed:
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            if comm.get("name") not in names or not all(map(_is_closing, comm["ranks"])):
+                continue
+            gone = [rank for rank in comm.get("missing_ranks", ()) if _has_gone(comm, rank)]
+            gone += [rank for rank in comm["ranks"] if rank["status"]["abort_flag"]]
+            if ranks := [int(rank["rank"]) for rank in gone]:
+                return Cause(Reason.PEER_MISSING, f"{named(ranks)} left {comm['name']!r}")
+            if ranks := _ranks_behind(comm):
+                text = f"{named(ranks)} finished without joining a collective on {comm['name']!r}"
+                return Cause(Reason.PEER_MISSING, text)
+    return None
+
+
+def diagnose(listed: Listing | None) -> Diagnosis:
     """Culprits are ranks of the communicator that the summary names."""
     if listed is None:
         return Diagnosis(Kind.UNKNOWN, [], "the cause is unknown. NCCL's RAS gave no answer here.")

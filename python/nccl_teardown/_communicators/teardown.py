@@ -1,133 +1,188 @@
-"""The teardown of several communicators under one deadline."""
+"""The teardown of raw communicators under one deadline.
+
+Each handle's native worker takes it from the graceful wait to the free, and keeps `grace` itself.
+So this needs no thread, and works while the interpreter exits. Whoever waits also takes the steps
+that only Python can: it says what the wait is for, ends that wait on proof, and finds the cause of
+any trouble. A teardown that is over within a second never loads that diagnosis.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import threading
-import time
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-from .._base import arguments, timing
-from .._base.arguments import Budget, Modes, Seconds
+from .._base import arguments, graphs
+from .._base.arguments import Budget
 from .._base.background_call import BackgroundCall
-from .._base.clock import Clock
-from .._errors import DEAD_CONTEXT
-from .._report import Diagnosis, DiagnosisKind, Reason, Report, Result, log, log_escalations
-from . import ras
-from .communicator import Communicator
+from .._base.clock import Latch
+from .._base.stop import Cause
+from .._context import Context
+from .._errors import describe
+from .._report import Report, log, log_escalations
+from .handle import Closing, RawHandle
+
+if TYPE_CHECKING:
+    from .diagnosis import Investigation
+
+_QUIET_TIME = 1.0  # A healthy teardown is over by then.
 
 
-class PendingTeardown:
-    """A teardown in progress, from `start_teardown`. Any thread may use it."""
+class RawTeardown:
+    """Making one touches nothing. Any thread may call, and nothing waits past the deadline.
+
+    `modes` has each handle's mode. `peer_timeout` lengthens the graceful path, and no abort.
+    """
 
     def __init__(
         self,
-        communicators: list[Communicator],
-        modes: list[str],
+        context: Context,
+        modes: Mapping[RawHandle, str],
         budget: Budget,
-        error: BaseException | None,
-        wake_proxies: bool,
+        *,
+        error: BaseException | None = None,
+        peer_timeout: float | None = None,
+        graphs: Sequence[Any] = (),
+        wake_proxies: bool = True,
     ) -> None:
-        self._start = time.monotonic()
-        self._deadline = Clock().after(budget.timeout)
-        self._known = list(map(ras.known, communicators))
-        self._closings = [
-            comm._begin(mode, error, budget.grace, wake_proxies)
-            for comm, mode in zip(communicators, modes, strict=True)
-        ]
+        self._context = context
+        self._clock = context.clock
+        self._modes = modes
+        self._budget = budget
+        self._error = error
+        self._peer_timeout = peer_timeout or 0.0
+        self._graphs = list(graphs)
+        self._wake_proxies = wake_proxies
+        self._began = self._clock.after(0)
+        self._has_begun = Latch[None]()
+        self._closings: list[Closing] = []
+        self._pointers: dict[RawHandle, int] = {}  # As they were before the teardown.
+        self._all_aborting_since = Latch[float]()
+        self._graph_reset: BackgroundCall[None] | None = None
+        self._investigation: Investigation | None = None
+        self._lock = threading.RLock()  # For the investigation and the report.
         self._report: Report | None = None
-        self._lock = threading.Lock()
-        # RAS is asked before the abort, since a communicator leaves it as it is freed.
-        self._ask_at = Clock().after(max(budget.grace - timing.RAS_LIMIT, budget.grace / 2))
-        is_graceful = any(arguments.cause_to_abort(mode, error) is None for mode in modes)
-        self._can_ask = is_graceful and all(
-            c._library.version >= ras.FIRST_VERSION for c in communicators
-        )
-        self._asked: BackgroundCall[list[dict[str, Any]] | None] | None = None
 
-    def _step(self, seconds: float) -> bool:
-        until = Clock().after(seconds)
+    def begin(self) -> None:
+        """Harmless if repeated, and never blocks."""
+        if not self._has_begun.set(None):
+            return
+        self._began = self._clock.after(0)
+        modes = dict(self._modes)
+        for handle, mode in self._modes.items():
+            for child in handle.with_children():
+                modes.setdefault(child, mode)
+        grace = self._peer_timeout + self._budget.grace
+        for handle, mode in modes.items():
+            self._pointers[handle] = handle.pointer()
+            cause = arguments.cause_to_abort(mode, self._error)
+            self._closings.append(handle.begin_teardown(mode, cause, grace, self._wake_proxies))
+        if self._graphs:
+            self._graph_reset = BackgroundCall(self._clock, "reset-graphs", self._reset_graphs)
+
+    def _reset_graphs(self) -> None:
+        self._closings[0].handle.native.bind_thread()
+        graphs.reset(self._graphs)
+
+    def abort_for(self, cause: Cause) -> None:
+        """Ends the graceful wait of those that are still in it. Never blocks."""
+        for closing in self.unfinished():
+            if not closing.handle.native.is_aborted():
+                closing.cause = cause
+                closing.handle.abort_for(cause)
+
+    def unfinished(self) -> list[Closing]:
+        return [closing for closing in self._closings if not closing.wait(0)]
+
+    # Waiting.
+
+    def step(self, seconds: float) -> bool:
+        """Waits that long at most. Returns whether all are freed, or the deadline has passed."""
+        until = self._clock.after(min(seconds, self._time_left()))
         if all(closing.wait(until.remaining()) for closing in self._closings):
-            return True
-        if self._can_ask and self._asked is None and self._ask_at.passed():
-            self._asked = BackgroundCall(Clock(), "ask-ras", lambda: ras.communicators(self._known))
-        return False
+            return self._graph_reset is None or self._graphs_are_reset(until.remaining())
+        waiting = [c for c in self.unfinished() if not c.handle.native.is_aborted()]
+        if not waiting:
+            self._all_aborting_since.set(self._clock.now())
+        if self._began.shifted(min(_QUIET_TIME, self._budget.grace / 2)).passed():
+            self._investigate(waiting)
+        return self._time_left() == 0
 
-    def done(self) -> bool:
-        """Whether `wait` would return at once."""
-        return self._step(0) or self._deadline.passed()
+    def _graphs_are_reset(self, seconds: float) -> bool:
+        assert self._graph_reset is not None
+        return self._clock.after(seconds).wait(self._graph_reset.ended) or self._time_left() == 0
+
+    def _time_left(self) -> float:
+        start = self._began.at + self._peer_timeout
+        if (aborting_since := self._all_aborting_since.value) is not None:
+            start = min(start, aborting_since)
+        return self._clock.at(start + self._budget.timeout).remaining()
+
+    def _investigate(self, waiting: list[Closing]) -> None:
+        with self._lock:
+            investigation = self._investigation_so_far()
+            investigation.look_before_deadline(self._time_left())
+            if waiting:
+                investigation.look_before_abort()
+            if waiting and self._peer_timeout:
+                proof = investigation.follow_wait([closing.handle for closing in waiting])
+                if proof is not None:
+                    self.abort_for(proof)
+
+    def _investigation_so_far(self) -> Investigation:
+        if self._investigation is None:
+            from .diagnosis import Investigation
+
+            self._investigation = Investigation(
+                self._context, self._pointers, self._began, self._budget, self._peer_timeout
+            )
+        return self._investigation
+
+    def wait_until_over(self) -> None:
+        """Ctrl-C interrupts the wait, and not the teardown."""
+        self._clock.never().wait_in_slices(self.step)
+
+    def wait_unless_aborted(self) -> bool:
+        """Waits until it is over, or until an abort has begun. Returns whether it is over."""
+
+        def has_abort() -> bool:
+            return any(closing.handle.native.is_aborted() for closing in self._closings)
+
+        self._clock.never().wait_in_slices(lambda seconds: has_abort() or self.step(seconds))
+        return self.step(0)
 
     def wait(self) -> Report:
-        """Waits until the deadline at most. Ctrl-C interrupts the wait, not the teardown."""
-        self._deadline.wait_in_slices(self._step)
+        self.wait_until_over()
+        return self.report()
+
+    # The report.
+
+    def report(self, *, logs: bool = True) -> Report:
+        """Call when the wait is over. The first call's report stands."""
         with self._lock:
             if self._report is None:
-                results = [closing.result() for closing in self._closings]
-                longest = max((result.seconds for result in results), default=0.0)
-                self._report = Report(results, seconds=min(longest, time.monotonic() - self._start))
-                self._report.diagnosis = self._diagnose(results)
-                log_escalations(self._report)
-                if (found := self._report.diagnosis) is not None and found.culprits:
-                    log(logging.ERROR, None, f"diagnosis: {found}")
+                self._report = self._build_report()
+                if logs:
+                    self._log(self._report)
             return self._report
 
-    def _diagnose(self, results: list[Result]) -> Diagnosis | None:
-        if any(result.detail == DEAD_CONTEXT for result in results):
-            return Diagnosis(DiagnosisKind.DEVICE_ERROR, [], f"on this process, {DEAD_CONTEXT}.")
-        reasons = {result.reason for result in results}
-        if not reasons & {Reason.GRACE_EXPIRED, Reason.DEADLINE, Reason.NCCL_ERROR}:
-            return None
-        if self._asked is None and Reason.NCCL_ERROR in reasons:
-            first = next(result for result in results if result.reason is Reason.NCCL_ERROR)
-            return Diagnosis(DiagnosisKind.NETWORK_ERROR, [], f"{first.name!r} had {first.detail}.")
-        return ras.diagnose(None if self._asked is None else self._asked.value)
+    def _build_report(self) -> Report:
+        results = [closing.result() for closing in self._closings]
+        longest = max((result.seconds for result in results), default=0.0)
+        report = Report(results, seconds=min(longest, self._clock.now() - self._began.at))
+        report.doomed = self._context.leaks.doomed
+        if self._graph_reset is not None and (error := self._graph_reset.error):
+            report.notes.append(f"could not reset a CUDA graph: {describe(error)}")
+        if report.clean or (report.released and self._error is not None):
+            return report
+        investigation = self._investigation_so_far()
+        explained = list(map(investigation.with_holders, results))
+        diagnosis = investigation.diagnosis(results)
+        return dataclasses.replace(report, results=explained, diagnosis=diagnosis)
 
-
-def start_teardown(
-    communicators: Iterable[Communicator],
-    *,
-    timeout: Seconds = 30,
-    grace: Seconds | None = None,
-    mode: Modes = "auto",
-    error: BaseException | None = None,
-    wake_proxies: bool = True,
-) -> PendingTeardown:
-    """Starts `teardown` and returns at once."""
-    budget = Budget.of(timeout, grace)
-    if not isinstance(communicators, Iterable):
-        raise TypeError(f"expected a list of communicators, not {communicators!r}")
-    given = list(communicators)
-    for comm in given:
-        if not isinstance(comm, Communicator):
-            raise TypeError(f"expected a Communicator, not {comm!r}; see Communicator.adopt")
-        comm._native.wait(0)  # Raises if it was inherited across a fork.
-    unique = list(dict.fromkeys(given))
-    modes = arguments.modes_for(unique, mode)
-    wake = arguments.flag("wake_proxies", wake_proxies)
-    return PendingTeardown(unique, modes, budget, arguments.failure(error), wake)
-
-
-def teardown(
-    communicators: Iterable[Communicator],
-    *,
-    timeout: Seconds = 30,
-    grace: Seconds | None = None,
-    mode: Modes = "auto",
-    error: BaseException | None = None,
-    wake_proxies: bool = True,
-) -> Report:
-    """Frees all of `communicators` at once, and returns within `timeout`.
-
-    Each gets `grace` to finish its work and is then aborted. `mode` is "auto", "destroy", "abort",
-    or a mapping from communicators to these; "auto" aborts at once if `error` is given. Trouble
-    goes into the report. Only wrong arguments raise, and then nothing has been touched.
-    """
-    return start_teardown(
-        communicators,
-        timeout=timeout,
-        grace=grace,
-        mode=mode,
-        error=error,
-        wake_proxies=wake_proxies,
-    ).wait()
+    def _log(self, report: Report) -> None:
+        log_escalations(report)
+        if report.diagnosis is not None and report.diagnosis.culprits:
+            log(logging.ERROR, None, f"diagnosis: {report.diagnosis}")

@@ -11,6 +11,7 @@ from .._base import early_wake
 from .._base.arguments import Seconds
 from .._base.patching import Function, Patches
 from .._errors import describe
+from .._exit import watch_exit
 from .current import current
 from .known_saves import watch_known_saves
 from .observer import is_switched_off, keep_record
@@ -74,7 +75,7 @@ def take_over_watchdog(process: Process, patches: Patches, expected: Options | N
         made, backends = now.torch.watchdogs.make_quietly(make)
         if backends:
             with now.lock:
-                now.context.watch_exit()
+                watch_exit(now.context)
                 now.watchdog.take(backends)
             supervise(now)
         return made
@@ -98,6 +99,7 @@ def _follow_charge(process: Process) -> None:
     """Brings the patches, the monitor and the signals into line. For the holder of the lock."""
     options = process.options
     process.context.wake_proxies = options is None or options.wake_proxies
+    process.context.peer_timeout = None if options is None else options.peer_timeout
     _prepare_wake(process, options)
     if options is None:
         process.patches.undo(["torch"])
@@ -122,7 +124,7 @@ def _name_termination_log(process: Process) -> None:
 
 
 def _take_charge(process: Process, options: Options) -> None:
-    process.context.watch_exit()
+    watch_exit(process.context)
     watch_programs_end(process)
     _follow_charge(process)
     if not options.keep_watchdog and (world := process.world()):
@@ -135,7 +137,7 @@ def open_job(process: Process, job: OpenJob, patch_torch: Patcher) -> bool:
         if any(other.owns_process == job.owns_process for other in process.jobs):
             return False
         process.patches.apply({"torch": patch_torch})
-        process.let_go_of_past_world(wait=True)  # Its failure is not this job's.
+        process.worlds.let_go_of_past(wait=True)  # Its failure is not this job's.
         process.saves.new_attempt()
         process.jobs = (job, *process.jobs) if job.owns_process else (*process.jobs, job)
         try:
@@ -152,7 +154,7 @@ def open_job(process: Process, job: OpenJob, patch_torch: Patcher) -> bool:
 
 def close_job(process: Process, job: OpenJob) -> None:
     with process.lock:
-        process.let_go_of_past_world(wait=True)
+        process.worlds.let_go_of_past(wait=True)
         if (world := process.latest_world) and world.teardowns.has_freed_groups_registered():
             # The patches must stay, or torch's own destroy would free these again.
             process.installed = process.installed or dataclasses.replace(
@@ -231,5 +233,5 @@ def uninstall() -> None:
         process.installed = None
         _follow_charge(process)
         if not process.jobs:
-            process.let_go_of_past_world(wait=False)
+            process.worlds.let_go_of_past(wait=False)
             process.handover.disable()

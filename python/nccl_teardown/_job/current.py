@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-import functools
 import os
 
 from .._base import timing
 from .._context import Context, current_context
+from .._forks import inheritance
+from .._teardown.worlds import Worlds, current_worlds
+from .participants import Guards, Saves
 from .process import Process
-from .shutdown import after_atexit, run_last_saves
+from .shutdown import ExitSteps
 
 
-def assemble(context: Context) -> Process:
-    process = Process(context)
-    context.exit_steps = (
-        functools.partial(run_last_saves, process),
-        functools.partial(after_atexit, process),
-    )
+def assemble(context: Context, worlds: Worlds | None = None) -> Process:
+    """Puts a job layer on top of the core."""
+    process = Process(worlds or Worlds(context))
+    process.worlds.register(Saves(process))
+    process.worlds.register(Guards(process))
+    context.exit_steps = ExitSteps(process)
     return process
 
 
-_process = assemble(current_context())
+_process = assemble(current_context(), current_worlds())
+_process.is_forked = inheritance.was_forked
 
 
 def current() -> Process:
@@ -29,7 +32,7 @@ def current() -> Process:
 
 def _after_fork() -> None:
     global _process
-    parent, child = _process, assemble(current_context())
+    parent, child = _process, assemble(current_context(), current_worlds())
     parent.is_current = False
     parent.signals.held.clear()
     parent.signals.follow(set(), timing.PREEMPT_TIMEOUT)  # It must die of SIGTERM as without us.
@@ -38,12 +41,8 @@ def _after_fork() -> None:
     child.patches, child.installed = parent.patches, parent.installed
     child.choices = parent.choices
     child.has_checkpoint_library = parent.has_checkpoint_library
-    child.inherited, child.is_forked = parent.torch.world(), True
-    child.handover.inherit(parent.handover)
-    # The parent's connections and groups must not be closed by the child's garbage collector.
-    parent.torch.leak(parent)
+    child.is_forked = True
     _process = child
 
 
-# At import, because a fork can come before the first call. It does nothing in this process.
 os.register_at_fork(after_in_child=_after_fork)

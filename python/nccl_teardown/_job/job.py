@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from .._base import arguments, timing
 from .._errors import TeardownError, underlying
 from .._report import HookResult, lost_saves
+from .._teardown.ending import end
 from .._teardown.request import Request
 from .attachment import close_job, open_job, torch_patches
-from .ending import end
 from .options import Options
 from .process import Process
 from .report_file import ReportFile
@@ -206,8 +206,10 @@ class Job(Recorder):
             is_provisional=is_provisional,
             at_exit=self.owns_process,
             stay_registered=self._until_exit and not self._left_to_atexit,
+            runs_hooks=False,
+            ending_job=self,
         )
-        return end(self.process, request, self, runs_saves=False).discarded
+        return end(self.process.worlds, request).discarded
 
 
 def _raise_failing_exit(asked: list[SystemExit]) -> None:

@@ -8,6 +8,7 @@ import functools
 from .._base import arguments, interpreter, program_end, timing
 from .._diagnosis import errors
 from .._errors import exit_code
+from .._exit import watch_exit
 from .current import current
 from .options import Mode, Options, mode
 from .process import Process
@@ -42,7 +43,7 @@ def observe(process: Process, options: Options) -> None:
             changed=lambda: _follow_world(current()),
         )
         process.patches.apply({"observe": watch})
-        process.context.watch_exit()
+        watch_exit(process.context)
         watch_programs_end(process)
         keep_record(process, options)
         _follow_world(process)
@@ -59,7 +60,7 @@ def _follow_world(process: Process) -> None:
     elif (past := process.latest_world) is not None:
         process.torch.records.forget_world()
         if not past.teardowns.have_ended_world:  # torch expects its store to go with it.
-            process.let_go_of_past_world(wait=True)
+            process.worlds.let_go_of_past(wait=True)
     supervise(process)
 
 

@@ -31,7 +31,7 @@ def _is_our_own_call() -> bool:
 def before_free(backends: list[Backend], is_abort: bool) -> bool:
     """Whether the abort has been made here. It waits no longer than torch's own would."""
     process = current()
-    torch, clock, running = process.torch, process.clock, process.aborts
+    torch, clock, running = process.torch, process.clock, process.context.claims.background_aborts
     kinds = list(map(Kind.of, backends))
     nccl = [backend for kind, backend in zip(kinds, backends, strict=True) if kind.is_nccl]
     if len(nccl) != 1 or Kind.OTHER in kinds:
@@ -64,7 +64,7 @@ def before_free(backends: list[Backend], is_abort: bool) -> bool:
 
 
 def _abort(process: Process, backend: Backend, device: int | None, begun: Latch[None]) -> None:
-    torch, (owner, ended) = process.torch, process.aborts[id(backend)]
+    torch, (owner, ended) = process.torch, process.context.claims.background_aborts[id(backend)]
     owner.set(threading.get_ident())
     flag_is_up = functools.partial(begun.set, None)
     try:
@@ -74,5 +74,5 @@ def _abort(process: Process, backend: Backend, device: int | None, begun: Latch[
         else:
             torch.free_classic(backend, abort=True, begun=flag_is_up)
     finally:
-        del process.aborts[id(backend)]
+        del process.context.claims.background_aborts[id(backend)]
         ended.set(None)

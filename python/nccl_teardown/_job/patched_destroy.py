@@ -14,9 +14,9 @@ from .._base.patching import Function
 from .._diagnosis import errors
 from .._errors import PeerFailedError, TeardownError
 from .._report import Report
+from .._teardown.ending import end_for_caller
 from .._teardown.request import Request
 from .current import current
-from .ending import end_for_caller
 from .options import Options
 from .process import Process
 from .save_queue import Standing
@@ -76,7 +76,7 @@ def tear_down_groups(
     )
     # Another thread may be about to make a new world, so the hooks stay for the job's real end.
     from_side, world = is_restart or process.is_side_thread(), process.world()
-    ending = end_for_caller(process, request, runs_saves=not from_side)
+    ending = end_for_caller(process.worlds, dataclasses.replace(request, runs_hooks=not from_side))
     if from_side and request.whole_world:
         is_well = handled is None and world is not None and not world.usable.has_failed
         process.saves.leave_for_later(success=is_well and ending.report.clean)
@@ -102,7 +102,7 @@ def _is_called_by_torch(process: Process) -> bool:
 
 def patched_destroy_process_group(original: Function, group: Any = None) -> Any:
     process = current()
-    if process.world_is_inherited():
+    if process.worlds.is_inherited():
         return None
     world = process.torch.world()
     doomed = world if group is None else group

@@ -7,7 +7,6 @@ import contextvars
 import dataclasses
 import socket
 import threading
-import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -15,11 +14,9 @@ from .._base import launchers
 from .._base.clock import Latch
 from .._base.patching import PatchSets
 from .._base.stop import Cause, StopSignal
-from .._context import Context
-from .._errors import underlying
 from .._report import Diagnosis, HookResult, Reason, Result
-from .._store.handover import Handover
-from .._torch.registries import Group
+from .._teardown.ending import cause_in
+from .._teardown.worlds import Worlds
 from .._world.evidence import EvidenceTaker, cause_of
 from .._world.rank import LocalRank
 from .._world.world import World
@@ -57,10 +54,12 @@ class Process:
     thread takes it, so a signal handler that interrupts its holder can still tear down.
     """
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, worlds: Worlds) -> None:
+        context = worlds.context
+        self.worlds = worlds
         self.context, self.clock, self.torch = context, context.clock, context.torch
         self.saves, self.watchdog = SaveQueue(context), Watchdog(context)
-        self.signals, self.handover = Signals(context, self.saves), Handover(context)
+        self.signals, self.handover = Signals(context, self.saves), worlds.handover
         self.exit = Exit(context, self.saves, self.watchdog)
         self.lock, self.patches = threading.RLock(), PatchSets()
         self.installed: Options | None = None
@@ -80,15 +79,10 @@ class Process:
         self.collected_groups = contextvars.ContextVar[list[Any] | None]("groups", default=None)
         # Set around a framework's clean-up by a caller that knows that the job has failed.
         self.known_failure = contextvars.ContextVar[BaseException | None]("failure", default=None)
-        # The thread and the end of each abort() of the program's that goes on in the background.
-        self.aborts: dict[int, tuple[Latch[int], Latch[None]]] = {}
         self.owed_exits: list[SystemExit] = []  # A handler's, which an exception kept back.
         self.has_checkpoint_library = False  # One whose saves every rank takes part in.
         self.watches_main_thread = Latch[None]()
         self.main_thread_code: int | None = None
-        self._worlds = weakref.WeakKeyDictionary[Group, World]()
-        self.latest_world: World | None = None  # Unlike `last_world`, reading it changes nothing.
-        self.inherited: Group | None = None  # The parent's world, in the child of a fork.
         self.is_current, self.is_forked = True, False
         # These outlast a world and a guard, for a process that then cannot exit.
         self.last_options: Options | None = None
@@ -158,37 +152,26 @@ class Process:
 
     # Worlds.
 
-    def world_is_inherited(self) -> bool:
-        return self.inherited is not None and self.torch.world() is self.inherited
+    @property
+    def latest_world(self) -> World | None:
+        return self.worlds.latest
 
     def world(self) -> World | None:
-        """The owner of torch's default group. None if there is none, or it is the parent's."""
-        group = self.torch.world()
-        if group is None or group is self.inherited:
-            return None
-        world = self._worlds.get(group)
-        if world is None:
-            world = self._worlds.setdefault(group, World(self.context, self.handover, group))
-        if world is not (previous := self.latest_world):
-            self.latest_world, self.place = world, (world.rank, world.size)
-            self._without_world, self._has_had_world = None, True
-            self.known_job_name = world.peers.job_name if world.peers else self.known_job_name
-            self.signals.world = world if self.has_checkpoint_library else None
-            self.saves.new_attempt()
-            self.exit.new_attempt(world)
-            if previous is not None:
-                previous.close(wait=False)
-        return world
+        return self.worlds.current()
 
     def last_world(self) -> World | None:
-        """Also a world that is gone, while its failure may have to be told."""
-        return self.world() or self.latest_world
+        return self.worlds.last()
 
-    def let_go_of_past_world(self, *, wait: bool) -> None:
-        past = self.latest_world
-        if past is not None and not past.local.is_of(self.torch.world()):
-            self.latest_world = self.signals.world = None
-            past.close(wait=wait)
+    def follow_world(self, world: World | None) -> None:
+        """Call when there is a new world, or with None when the last one has been let go."""
+        self.signals.world = world if self.has_checkpoint_library else None
+        if world is None:
+            return
+        self.place = (world.rank, world.size)
+        self._without_world, self._has_had_world = None, True
+        self.known_job_name = world.peers.job_name if world.peers else self.known_job_name
+        self.saves.new_attempt()
+        self.exit.new_attempt(world)
 
     def is_side_thread(self) -> bool:
         """Whether the caller is neither the main thread nor the one that trains."""
@@ -209,22 +192,18 @@ class Process:
         world.local.facts = facts
         world.local.is_saving = self.saves.is_running() or self.saves.has_open_block()
 
-    def cause_in(self, error: BaseException) -> BaseException:
-        """A signal handler's exit says nothing of the exception that it happened to interrupt."""
-        return error if self.context.hurry.notice.is_set else underlying(error)
-
     def fail(self, error: BaseException, cause: Cause | None = None) -> World | None:
         """Tells the peers and the launcher that the job has failed here, unless it had before.
         `cause` says why, if `error` does not."""
         world = self.tell_peers(error, cause)
-        self.exit.note_error(self.cause_in(error))
+        self.exit.note_error(cause_in(self.context, error))
         return world
 
     def tell_peers(self, error: BaseException, cause: Cause | None = None) -> World | None:
         """That leads to a diagnosis. It ends only peers that are guarded."""
         world, error, notice = (
             self.last_world(),
-            self.cause_in(error),
+            cause_in(self.context, error),
             self.context.hurry.notice.value,
         )
         by_signal = notice.number.name if notice and isinstance(error, SystemExit) else ""

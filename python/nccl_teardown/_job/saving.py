@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar
 
 from .._base import arguments, interpreter, timing
 from .._base.arguments import Seconds
+from .._exit import watch_exit
 from .current import current
 from .options import Options
 from .process import Process
@@ -129,7 +130,7 @@ def save_block(process: Process, block: SaveBlock) -> Iterator[None]:
     failure, is_unasked = None, block.is_unasked
     _stop_if_ending(process, is_start=True)
     try:
-        process.context.watch_exit() if is_unasked else watch_main_thread(process)
+        watch_exit(process.context) if is_unasked else watch_main_thread(process)
         process.saves.add(block)
         process.exit.postpone(timing.EXIT_TIMEOUT)
         process.signals.tell_native_timer() if is_unasked else follow_signals(process)

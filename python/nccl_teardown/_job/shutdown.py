@@ -9,7 +9,7 @@ from typing import NoReturn
 from .._base import timing
 from .._base.background_call import BackgroundCall
 from .._base.stop import Cause
-from .._context import Context
+from .._exit import wait_for_torchs_threads, watch_exit
 from .process import Process
 from .save_queue import Standing
 from .signals import stop_here
@@ -35,7 +35,7 @@ def stop_process(process: Process, error: BaseException, cause: Cause | None = N
 
 def watch_main_thread(process: Process) -> None:
     """Call before queueing a hook or a future."""
-    process.context.watch_exit()
+    watch_exit(process.context)
     if process.watches_main_thread.set(None):
         process.context.system.when_main_thread_ends(functools.partial(_main_thread_ended, process))
 
@@ -70,7 +70,20 @@ def _fail_if_uncaught(process: Process) -> bool:
     return error is not None
 
 
-def after_atexit(process: Process) -> None:
+class ExitSteps:
+    """Takes the place of the core's own last steps."""
+
+    def __init__(self, process: Process) -> None:
+        self._process = process
+
+    def during_atexit(self) -> None:
+        run_last_saves(self._process)
+
+    def after_atexit(self) -> None:
+        _after_atexit(self._process)
+
+
+def _after_atexit(process: Process) -> None:
     """The timer starts only now, so that a slow upload in an atexit handler is not cut off."""
     context, clock, exit_ = process.context, process.clock, process.exit
     if process.job_end is not None:
@@ -95,7 +108,7 @@ def after_atexit(process: Process) -> None:
     # torch's thread runs Python to save its records, and would crash the finalization.
     clock.never().poll(lambda: not process.watchdog.is_dumping(peers_too=True))
     exit_.enforce()
-    _wait_for_torchs_threads(context)
+    wait_for_torchs_threads(context)
     leave(process)
     is_stuck = context.leaks.any_stuck() or context.system.has_stuck_communicators()
     if is_stuck or process.saves.overran() or (world is not None and world.teardowns.running):
@@ -112,18 +125,6 @@ def leave(process: Process) -> None:
     process.exit.keep_code_low()
     if process.exit.has_begun.is_set:
         stop_here(process.clock)
-
-
-def _wait_for_torchs_threads(context: Context) -> None:
-    """The classic backend's watchdog runs Python to log an error, and crashes the process if the
-    interpreter ends under it."""
-    deadline = context.clock.after(timing.DESTRUCTOR_LIMIT)
-    context.leaks.wait_for_destructors(deadline)
-    if context.leaks.has_failed_watchdog:
-        deadline.within(timing.DRAIN_LOOK).wait()  # It may still be waiting for the GIL.
-        # It imports much of torch, which takes long on a busy machine or from a network disk.
-        logged = context.clock.after(timing.EXIT_TIMEOUT)
-        logged.poll(lambda: not context.system.native_threads_run_python())
 
 
 def _leave_groups_to_torch(process: Process) -> None:

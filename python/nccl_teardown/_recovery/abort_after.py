@@ -8,11 +8,11 @@ from typing import Any
 
 from .._base import arguments
 from .._base.arguments import Seconds
-from .._job.current import current
+from .._context import current_context
+from .._forks import default_group, inheritance
 from . import keeper
-from . import targets as checks
 from .block import Block
-from .targets import Targets
+from .targets import Named, Targets
 
 
 class AbortAfter:
@@ -22,18 +22,17 @@ class AbortAfter:
     def __init__(self, seconds: object, targets: object, timeout: object) -> None:
         self._seconds = arguments.seconds("seconds", seconds)
         self._timeout = arguments.seconds("timeout", timeout)
-        self._groups, self._raw, self._streams = checks.checked(current().torch, targets)
+        self._named = Named.checked(current_context(), targets)
         self._entries: list[Block] = []
 
     def __enter__(self) -> None:
-        process = current()
-        context = process.context
-        if process.is_forked and self._groups and process.world_is_inherited():
+        context = current_context()
+        has_parents_world = inheritance.world is not None and inheritance.world is default_group()
+        if has_parents_world and self._named.groups:
             raise RuntimeError("these process groups were inherited across a fork")
         if not context.blocks.has_keeper.is_set:
             keeper.start(context.clock, context.blocks)
-        targets = Targets(context, self._groups, self._raw, self._streams)
-        block = Block(process, targets, self._seconds, self._timeout)
+        block = Block(context, Targets(context, self._named), self._seconds, self._timeout)
         block.open()
         self._entries.append(block)
 
@@ -57,9 +56,10 @@ def abort_after(seconds: Seconds, targets: Any, timeout: Seconds = 30) -> AbortA
     raises AbortedError, whose `report` says whether they were freed. Nothing that the block
     received may be used then. Other groups stay usable, and the job has not failed.
 
-    `targets` are process groups, backends, device meshes and Communicators, in any mix. The block's
-    end waits for their work, which can mean all work on the device. With CUDA streams among the
-    targets, it waits for those streams alone. `timeout` bounds the wait for the frees after that.
+    `targets` are those of `teardown`, in any mix. Another library's communicator is adopted, and
+    goes on working. The block's end waits for their work, which can mean all work on the device.
+    With CUDA streams among the targets, it waits for those streams alone. `timeout` bounds the wait
+    for the frees after that.
 
     Blocks nest, and any thread may have one. An exception of the block's own goes on unchanged; the
     targets are then aborted only if their work does not finish within `seconds`.

@@ -11,14 +11,14 @@ from .._base.background_call import BackgroundCall
 from .._base.clock import Latch
 from .._base.ranks import named
 from .._base.stop import StopSignal
+from .._context import Context
 from .._errors import describe
-from .._job.process import Process
-from .._job.supervisor import supervise
 from .._report import Reason
 from .._store.membership import GroupMembership
 from .._store.peers import Peers
 from .._store.rendezvous import Rendezvous
-from .._torch import observation, registries
+from .._teardown.worlds import Worlds
+from .._torch import flight_recorder, registries
 from .._torch.blueprint import Blueprint, blueprints_of
 from .._torch.registries import Backend, Group
 from .._torch.target import Kind, key_of
@@ -37,8 +37,8 @@ class _Built:
     had_backward_cut: bool = False
 
 
-def needs_rebuild(process: Process, group: Group) -> bool:
-    return process.torch.releases.is_released(group) or group in process.context.claims.aborted
+def needs_rebuild(context: Context, group: Group) -> bool:
+    return context.torch.is_released(group) or group in context.claims.aborted
 
 
 class Attempt:
@@ -49,11 +49,14 @@ class Attempt:
     """
 
     def __init__(
-        self, process: Process, world: World | None, group: Group, device: int | None
+        self, worlds: Worlds, world: World | None, group: Group, device: int | None
     ) -> None:
-        self._process, self._clock, self._torch = process, process.clock, process.torch
+        self._worlds = worlds
+        self._context = worlds.context
+        self._clock = worlds.context.clock
+        self._torch = worlds.context.torch
         self._group, self.given_up, self.had_backward_cut = group, Latch[str](), False
-        self._history = history = process.torch.releases.history_of(group)
+        self._history = history = self._torch.releases.history_of(group)
         self._identity = identity = history.identity
         self._world = None if history.has_own_store else world
         self._device = getattr(identity.bound_device, "index", device)
@@ -76,22 +79,23 @@ class Attempt:
             if earlier is not None:
                 self._clock.never().wait(earlier)
             with contextlib.ExitStack() as stack:
-                if needs_rebuild(self._process, self._group):
+                if needs_rebuild(self._context, self._group):
                     self._rebuild(self._rendezvous(stack))
             self._end("")
         except Exception as error:
             self._end(describe(error))
 
     def _rendezvous(self, stack: contextlib.ExitStack) -> Rendezvous | None:
-        process, rank, size = self._process, self._identity.rank, len(self._identity.ranks)
+        rank = self._identity.rank
+        size = len(self._identity.ranks)
         if size == 1:
             return None
         peers, key = self._world.peers if self._world else None, self._key
         if peers is None:
             if (store := self._torch.store_of(self._group)) is None:
                 raise RuntimeError("it has no store")
-            stop, key = StopSignal(process.context.hurry), "own"  # Its members' names can differ.
-            parts = (process.context, process.handover, store, stop, stop, rank, size)
+            stop, key = StopSignal(self._context.hurry), "own"  # Its members' names can differ.
+            parts = (self._context, self._worlds.handover, store, stop, stop, rank, size)
             stack.callback((peers := Peers(*parts, membership=GroupMembership)).close)
         return Rendezvous(peers.member, key, rank, size, self._history.first_round)
 
@@ -115,7 +119,7 @@ class Attempt:
                 self._end("")
                 return self._tidy(built, meeting, number)
             discard = functools.partial(self._discard, built, call)
-            self._process.context.leaks.add(BackgroundCall(self._clock, "abort", discard))
+            self._context.leaks.add(BackgroundCall(self._clock, "abort", discard))
             if is_final:
                 break
         self._end(self.given_up.value or trouble)
@@ -142,9 +146,9 @@ class Attempt:
         torch, group, identity, history = self._torch, self._group, self._identity, self._history
         connects, built.had_backward_cut = meeting.any_has(number, flags) if meeting else flags
         torch.bind(self._device)
-        options = self._process.options
+        is_replaced = any(one.replaces_watchdog() for one in self._worlds.participants)
         # An abort has ended every backend of the group, and a release only NCCL's.
-        was_aborted = group in self._process.context.claims.aborted
+        was_aborted = group in self._context.claims.aborted
         blueprints = [history.blueprint] if history.blueprint else []
         for blueprint in blueprints + (blueprints_of(group) if was_aborted else []):
             store = torch.with_prefix(
@@ -159,7 +163,7 @@ class Attempt:
                 group,
                 blueprint.kind,
                 functools.partial(blueprint.construct, identity, store, self._device),
-                quietly=options is not None and not options.keep_watchdog and bool(self._world),
+                quietly=is_replaced and bool(self._world),
             )
             built.backends.append(backend)
             built.quiet += quiet
@@ -169,25 +173,24 @@ class Attempt:
 
     def _put_in(self, built: _Built) -> str:
         """Returns the trouble."""
-        process, group, world = self._process, self._group, self._world
-        claims = process.context.claims
+        group = self._group
+        world = self._world
+        claims = self._context.claims
         with claims.lock:
             is_over = world is not None and world.teardowns.have_ended_world
             if is_over or claims.owner_of(group) or group in claims.destroyed:
                 return "it was destroyed meanwhile"
-            self._torch.probe.forget(group)
+            self._torch.forget_backends(group)
             self._held = self._torch.releases.put_in(group, built.carriers)
-            claims.revive(group)
+            claims.note_rebuilt(group)
             if world is not None:
                 self._torch.records.forget([self._identity.name])
                 world.teardowns.note_rebuilt(self._key)
                 if world.peers:
                     world.peers.note_whole(self._key)
         self.had_backward_cut = built.had_backward_cut
-        if built.quiet:
-            with process.lock:
-                process.watchdog.take(built.quiet)
-            supervise(process)
+        for participant in self._worlds.participants if built.quiet else ():
+            participant.watch(built.quiet)
         built.carriers.clear()
         return ""
 
@@ -199,7 +202,7 @@ class Attempt:
         self._torch.bind_for_reading(self._device)
         for blueprint, store in used:
             is_lazy = blueprint.kind is Kind.NCCL and identity.bound_device is None
-            partners = observation.partners_of(identity.name) if is_lazy else ()
+            partners = flight_recorder.partners_of(identity.name) if is_lazy else ()
             for key in blueprint.store_keys(identity, partners):
                 store.delete_key(key)
         self._held.clear()

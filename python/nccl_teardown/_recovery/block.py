@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import re
 import threading
+from typing import TYPE_CHECKING
 
 from .._base import timing
 from .._base.clock import Deadline, Latch
 from .._base.stop import Cause
-from .._diagnosis import errors
-from .._diagnosis.evidence import SYMPTOM, TIMEOUT
+from .._context import Context
 from .._errors import NcclError, PeerFailedError, describe
-from .._job.process import Process
 from .._report import AbortedError, Reason
 from .abort import Abort
-from .lookout import Lookout
 from .targets import Targets
 from .work import Work
+
+if TYPE_CHECKING:
+    from .lookout import Lookout
 
 _NCCL_ERROR = re.compile(r"NCCL error|NCCL \w+ failed")
 
@@ -26,6 +27,9 @@ def _is_from_communication(error: BaseException) -> bool:
         return True
     if not isinstance(error, RuntimeError) or isinstance(error, PeerFailedError | AbortedError):
         return False
+    from .._diagnosis import errors
+    from .._diagnosis.evidence import SYMPTOM, TIMEOUT
+
     is_nccls = errors.is_from_communication(error) and _NCCL_ERROR.search(describe(error))
     return errors.classify(error)[0] in (SYMPTOM, TIMEOUT) or bool(is_nccls)
 
@@ -38,10 +42,10 @@ class Block:
     and an abort marks the targets and then looks at the list, so one of them sees the other.
     """
 
-    def __init__(self, process: Process, targets: Targets, seconds: float, timeout: float) -> None:
-        self._process, self._blocks, self.targets = process, process.context.blocks, targets
+    def __init__(self, context: Context, targets: Targets, seconds: float, timeout: float) -> None:
+        self._context, self._blocks, self.targets = context, context.blocks, targets
         self._seconds, self._timeout = seconds, timeout
-        self.deadline, self.thread = process.clock.after(seconds), threading.get_ident()
+        self.deadline, self.thread = context.clock.after(seconds), threading.get_ident()
         self.fate: Latch[Abort | None] = Latch()
         self._outer: Block | None = self._blocks.innermost.get()
         self._has_left = False
@@ -55,14 +59,14 @@ class Block:
         return Cause(Reason.GRACE_EXPIRED, f"the block did not finish within {self._seconds:g} s")
 
     def open(self) -> None:
-        blocks, claims = self._blocks, self._process.context.claims
+        blocks, claims = self._blocks, self._context.claims
         try:
             blocks.open[self], blocks.were_used = None, True
             blocks.innermost.set(self)
             gone = [probe.name for probe in self.targets.probes if probe.group in claims.destroyed]
-            for comm in self.targets.raw:
-                if not (comm._native.begin_use() or comm._native.is_aborted()):
-                    gone.append(comm.name)
+            for handle in self.targets.raw:
+                if not (handle.begin_use() or handle.native.is_aborted()):
+                    gone.append(handle.name)
                 self._in_use += 1
             if gone:
                 raise ValueError(f"{gone[0]!r} has been destroyed, so it cannot be a target")
@@ -101,7 +105,7 @@ class Block:
             return Cause(Reason.NCCL_ERROR, describe(error))
         if self.deadline.passed():
             return self._overrun()
-        work = Work(self._process.context, self.targets)
+        work = Work(self._context, self.targets)
         if error is None:
             if not work.finishes(self.deadline, self.fate):
                 return self._overrun()
@@ -131,8 +135,8 @@ class Block:
     def _leave(self) -> None:
         if not self.fate.is_set:
             self.fate.set(None)
-        for comm in self.targets.raw[: self._in_use]:
-            comm._native.end_use(self.thread)
+        for handle in self.targets.raw[: self._in_use]:
+            handle.native.end_use(self.thread)
         self._blocks.open.pop(self, None)
         if self._blocks.innermost.get() is self:
             self._blocks.innermost.set(self._outer)
@@ -148,12 +152,14 @@ class Block:
             self.abort(self._overrun())
         elif around is not None and outer in self._blocks.open:
             # The outer block cannot end while this one holds its thread.
-            if self._process.clock.now() > around.began + timing.WAKING_THREAD:
+            if self._context.clock.now() > around.began + timing.WAKING_THREAD:
                 self.abort(around.cause)
         elif (cause := self.targets.trouble()) is not None:
             self.abort(cause)
         elif self._lookout is None and self.deadline.remaining() < self._lookout_lead():
-            self._lookout = Lookout(self._process, self.targets)
+            from .lookout import Lookout  # The diagnosis is loaded only on trouble.
+
+            self._lookout = Lookout(self._context, self.targets)
 
     def _lookout_lead(self) -> float:
         """0 for a block that is too short for an answer."""
@@ -162,7 +168,7 @@ class Block:
 
     def abort(self, cause: Cause) -> None:
         """Also ends the open blocks that share a target, and so on. Never blocks."""
-        abort = Abort(self._process, cause, self._timeout, self._lookout)
+        abort = Abort(self._context, cause, self._timeout, self._lookout)
         if not self.fate.set(abort):
             return
         doomed = [self]

@@ -8,24 +8,26 @@ from typing import Any
 from .._base import timing
 from .._base.arguments import Budget, Seconds
 from .._base.background_call import BackgroundCall
+from .._context import Context
 from .._errors import TeardownError, describe
-from .._job.current import current
-from .._job.ending import end
-from .._job.process import Process
 from .._report import Report
-from .._teardown.request import Request, listed_groups
+from .._targets import as_list
+from .._teardown.ending import end
+from .._teardown.request import Request, aliases_among, listed_groups
+from .._teardown.worlds import Worlds, current_worlds
 from .._torch import releases, slots
 from .._torch.registries import Group
 from .._torch.target import Kind, Target
 from .._torch.watchdogs import is_reconfigurable
 
 
-def named_groups(process: Process, groups: object) -> list[Group]:
+def named_groups(worlds: Worlds, groups: object) -> list[Group]:
     """Raises for what is no group, and for groups that are not this process's."""
-    listed = listed_groups(process.torch, groups)
-    if listed and process.world_is_inherited():
+    torch = worlds.context.torch
+    listed = listed_groups(torch, groups)
+    if listed and worlds.is_inherited():
         raise RuntimeError("these process groups were inherited across a fork")
-    if not all(map(process.torch.is_group, listed)):
+    if not all(map(torch.is_group, listed)):
         raise TypeError("a bare backend cannot get a new communicator; pass its ProcessGroup")
     return listed
 
@@ -39,13 +41,13 @@ def check_torch(verb: str) -> None:
         ) from error
 
 
-def _obstacle(process: Process, target: Target) -> str:
+def _obstacle(context: Context, target: Target) -> str:
     """What the group has that would not follow it to a new communicator."""
-    torch, group = process.torch, target.group
+    torch, group = context.torch, target.group
     backends = [backend for kind, backend in target.backends if kind.is_nccl]
     if not backends:
         return "its backend is not one of torch's for NCCL"
-    if process.context.blocks.cover(group):
+    if context.blocks.cover(group):
         return "it is the target of an open abort_after block"
     if torch.captures.holders([group]):
         return "a live CUDA graph has captured one of its collectives; reset that graph first"
@@ -58,10 +60,10 @@ def _obstacle(process: Process, target: Target) -> str:
     return "it has a completion hook, which would be lost" if group._has_hooks() else ""
 
 
-def _releasable(process: Process, groups: object, budget: Budget) -> list[Group]:
+def _releasable(worlds: Worlds, groups: object, budget: Budget) -> list[Group]:
     """Raises for whatever is wrong, and touches nothing."""
-    torch, claims = process.torch, process.context.claims
-    named = named_groups(process, torch.groups() if groups is None else groups)
+    torch, claims = worlds.context.torch, worlds.context.claims
+    named = named_groups(worlds, torch.groups() if groups is None else groups)
     kinds = (Kind.NCCL, Kind.NCCL2, *[Kind.OTHER] * (groups is not None))
     targets = [torch.target_of(group, "auto") for group in named if not claims.is_done(group)]
     targets = [target for target in targets if any(kind in kinds for kind, _ in target.backends)]
@@ -69,7 +71,7 @@ def _releasable(process: Process, groups: object, budget: Budget) -> list[Group]
         return []
     check_torch("release")
     for target in targets:
-        if obstacle := _obstacle(process, target):
+        if obstacle := _obstacle(worlds.context, target):
             raise TeardownError(f"cannot release group {target.label!r}: {obstacle}")
     if torch.is_capturing():
         raise TeardownError("cannot release groups during the capture of a CUDA graph")
@@ -81,10 +83,10 @@ def _releasable(process: Process, groups: object, budget: Budget) -> list[Group]
     return [target.group for target in targets]
 
 
-def _look(process: Process, groups: list[Group], device: int | None) -> int | None:
+def _look(context: Context, groups: list[Group], device: int | None) -> int | None:
     """Notes which groups have a communicator, and returns the device's free memory. Takes
     DEVICE_LOOK at most."""
-    torch = process.torch
+    torch = context.torch
 
     def look() -> int | None:
         free = torch.free_bytes(device)
@@ -93,8 +95,8 @@ def _look(process: Process, groups: list[Group], device: int | None) -> int | No
             torch.releases.history_of(group).was_connected = bool(handles)
         return free
 
-    call = BackgroundCall(process.clock, "read-memory", look)
-    process.clock.after(timing.DEVICE_LOOK).wait(call.ended)
+    call = BackgroundCall(context.clock, "read-memory", look)
+    context.clock.after(timing.DEVICE_LOOK).wait(call.ended)
     return call.value
 
 
@@ -109,23 +111,27 @@ def release(groups: Any = None, timeout: Seconds = 30) -> Report:
     It raises TeardownError, and touches nothing, if a group has what could not follow it: a live
     CUDA graph, a registered memory pool or symmetric memory.
     """
-    return release_in(current(), groups, Budget.of(timeout, None), "auto")
+    return release_in(current_worlds(), groups, Budget.of(timeout, None), "auto")
 
 
-def release_in(process: Process, groups: object, budget: Budget, mode: str) -> Report:
-    torch, began = process.torch, process.clock.now()
-    chosen = _releasable(process, groups, budget)
+def release_in(worlds: Worlds, groups: object, budget: Budget, mode: str) -> Report:
+    context = worlds.context
+    torch = context.torch
+    began = context.clock.now()
+    given = None if groups is None else as_list(groups)
+    chosen = _releasable(worlds, given, budget)
     device = torch.current_device()
-    before = _look(process, chosen, device)
+    before = _look(context, chosen, device)
     apart = [group for group in chosen if torch.has_own_store(group)]
     request = Request(
         [group for group in chosen if group not in apart],
-        budget.within(max(budget.timeout - (process.clock.now() - began), budget.timeout / 2)),
+        budget.within(max(budget.timeout - (context.clock.now() - began), budget.timeout / 2)),
         mode,
         apart=apart,
         keeps_groups=True,
+        aliases=aliases_among(torch, given or []),
     )
-    report = end(process, request).report
-    after = _look(process, [], device)
+    report = end(worlds, request).report
+    after = _look(context, [], device)
     freed = None if before is None or after is None else max(after - before, 0) * bool(chosen)
-    return dataclasses.replace(report, freed_bytes=freed, seconds=process.clock.now() - began)
+    return dataclasses.replace(report, freed_bytes=freed, seconds=context.clock.now() - began)

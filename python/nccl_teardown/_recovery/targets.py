@@ -2,58 +2,67 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+import sys
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
+from .. import _targets
 from .._base.stop import Cause
-from .._communicators.communicator import Communicator, Phase
+from .._communicators.handle import RawHandle
+from .._communicators.status import Phase
 from .._context import Context
-from .._errors import NcclResult, one_line
+from .._errors import NcclResult
 from .._report import Reason
-from .._teardown.request import hint_for, listed_groups
-from .._torch.seam import Torch
+
+if TYPE_CHECKING:
+    from .._torch.probe import Probe
 
 
-def checked(torch: Torch, targets: object) -> tuple[list[Any], list[Communicator], list[Any]]:
-    """The groups, the raw communicators and the streams, each once. Raises for anything else."""
-    if targets is None:
-        raise TypeError("targets must name what to abort; for the world, pass dist.group.WORLD")
-    many = isinstance(targets, list) or (
-        isinstance(targets, Iterable) and not isinstance(targets, str | bytes)
-    )
-    items = list(targets) if many else [targets]  # type: ignore[call-overload]
-    if not items:
-        raise ValueError("targets is empty, so nothing could be aborted")
-    groups: list[Any] = []
-    raw: list[Communicator] = []
-    for item in items:
-        raw.append(item) if isinstance(item, Communicator) else groups.append(item)
-    streams: list[Any] = []
-    if not all(map(torch.is_group, groups)):
-        streams = list(filter(torch.is_stream, groups))
-        groups = [item for item in groups if not torch.is_stream(item)]
-        if not (groups or raw):
+def _is_stream(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    is_torchs = torch is not None and isinstance(value, torch.cuda.Stream)
+    return is_torchs or hasattr(value, "__cuda_stream__")
+
+
+@dataclass(frozen=True)
+class Named:
+    """What the program has named. Making one raises for anything else, and touches nothing."""
+
+    groups: list[Any]
+    raw: list[Any]
+    streams: list[Any]
+    of_torch: list[Any]  # As it named the groups.
+
+    @classmethod
+    def checked(cls, context: Context, targets: object) -> Named:
+        if targets is None:
+            raise TypeError("targets must name what to abort; for the world, pass dist.group.WORLD")
+        given = _targets.as_list(targets)
+        if not given:
+            raise ValueError("targets is empty, so nothing could be aborted")
+        streams = list(filter(_is_stream, given))
+        if len(streams) == len(given):
             raise ValueError("targets has only streams, so nothing could be aborted")
-        for item in groups:
-            known = (torch.is_group, torch.is_backend, torch.is_mesh, torch.is_non_member)
-            if item is not None and not any(test(item) for test in known):
-                raise TypeError(
-                    "a target must be a process group, a backend, a DeviceMesh or a Communicator, "
-                    f"not {one_line(repr(item))}{hint_for(item)}"
-                )
-        groups = listed_groups(torch, groups)
-    return list(dict.fromkeys(groups)), list(dict.fromkeys(raw)), streams
+        found = _targets.Targets.sort(context, [item for item in given if not _is_stream(item)])
+        groups: list[Any] = []
+        for target in found.of_torch:
+            groups += _targets.groups_of(context.torch, target, found.of_torch) or ()
+        return cls(list(dict.fromkeys(groups)), found.raw, streams, found.of_torch)
 
 
 class Targets:
-    """Any thread may call."""
+    """Any thread may call. Making one adopts the communicators of other libraries."""
 
-    def __init__(
-        self, context: Context, groups: list[Any], raw: list[Communicator], streams: list[Any]
-    ) -> None:
-        self._claims, self.raw, self.streams = context.claims, raw, streams
-        self.probes = list(map(context.torch.probe, groups))
-        self.parts, self.use_device = groups + raw, bool(raw)
+    def __init__(self, context: Context, named: Named) -> None:
+        self._claims = context.claims
+        self.named = named
+        self.raw: list[RawHandle] = []
+        for target in named.raw:
+            if (handle := _targets.handle_of(context, target)) is not None:
+                self.raw += (one for one in handle.with_children() if one not in self.raw)
+        self.probes: list[Probe] = [context.torch.probe(group) for group in named.groups]
+        self.parts = named.groups + self.raw
+        self.use_device = bool(self.raw)
         for probe in self.probes:
             self.parts += probe.backends
             self.use_device |= probe.uses_device
@@ -63,8 +72,8 @@ class Targets:
 
     def have_call_in_progress(self) -> bool:
         """A non-blocking call that has yet to end may not have put its work on the device."""
-        for comm in self.raw:
-            phase, state = comm.status()
+        for handle in self.raw:
+            phase, state = handle.status()
             if state is NcclResult.IN_PROGRESS and phase in (Phase.INITIALIZING, Phase.READY):
                 return True
         return False
@@ -80,11 +89,12 @@ class Targets:
                 return Cause(Reason.NCCL_ERROR, f"torch recorded {error} on {probe.name!r}")
             if thorough and probe.was_aborted():
                 return _aborted(probe.name)
-        for comm in self.raw:
-            if comm._native.is_aborted():
-                return _aborted(comm.name)
-            if (code := comm.status().error).is_error:
-                return Cause(Reason.NCCL_ERROR, f"{comm.name!r} has {code.name}")
+        for handle in self.raw:
+            code = handle.status().error
+            if handle.native.is_aborted():
+                return _aborted(handle.name)
+            if code.is_error:
+                return Cause(Reason.NCCL_ERROR, f"{handle.name!r} has {code.name}")
         return None
 
 

@@ -1,14 +1,24 @@
-"""Waits for the work that a block has enqueued."""
+"""Waits for the work that a block has enqueued.
+
+NCCL does not say which stream a raw communicator was given, and torch does not record a graph's
+replay. So unless the block has named its streams, the proof is that everything on the device has
+finished. Asking that would spoil a capture on any other thread, so it is put off until there is
+none. Meanwhile, and if the device takes long, groups that torch keeps records of are done once
+those records and the current stream say so.
+"""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
-from .._base import timing
+from .. import _core
+from .._base import graphs, timing
 from .._base.background_call import BackgroundCall
 from .._base.clock import Deadline, Latch
 from .._base.stop import Cause
+from .._communicators.status import stream_address
 from .._context import Context
 from .._errors import describe
 from .._report import Reason
@@ -23,16 +33,14 @@ def _poll(deadline: Deadline, unless: Latch[Any], is_done: Callable[[], bool]) -
 
 
 class Work:
-    """For the block's thread, at the block's end.
-
-    NCCL does not say which stream a raw communicator was given, and torch does not record a graph's
-    replay. So the proof is that everything on the device has finished. If that takes long, and the
-    targets are groups that torch keeps records of, other streams' work is not waited for.
-    """
+    """For the block's thread, at the block's end."""
 
     def __init__(self, context: Context, targets: Targets) -> None:
-        self._clock, self._torch, self._targets = context.clock, context.torch, targets
-        self._sync: BackgroundCall[None] | None = None
+        self._context = context
+        self._clock = context.clock
+        self._targets = targets
+        self._mark: _core.WorkMark | None = None
+        self._sync: BackgroundCall[None] | None = None  # For a driver that has no such mark.
         self._stream_is_done: Callable[[], bool] | None = None
         self._is_on_record = not targets.raw
         self.error: Cause | None = None
@@ -41,52 +49,88 @@ class Work:
         """False if time is up, or `unless` is set. A device error ends the work, and sets
         `error`."""
         targets = self._targets
-        if targets.have_call_in_progress() and not _poll(
-            deadline, unless, lambda: not targets.have_call_in_progress()
-        ):
+        if not _poll(deadline, unless, lambda: not targets.have_call_in_progress()):
             return False
-        # A capture only records its work, and asking the device would spoil it.
-        has_work = targets.use_device and not self._torch.is_capturing()
-        if has_work and targets.streams:
-            events = [stream.record_event() for stream in targets.streams]
-            if not _poll(deadline, unless, lambda: all(event.query() for event in events)):
+        # A capture only records its work.
+        if targets.use_device and not graphs.this_thread_is_capturing():
+            wait = self._wait_for_streams if targets.named.streams else self._wait_for_device
+            if not wait(deadline, unless):
                 return False
-        elif has_work:
-            mark = self._torch.mark_work()
-            length = 0.0
-            while not self._device_is_done(mark, length):
-                if unless.is_set or deadline.passed():
-                    return False
-                if length and self._groups_are_done():
-                    break
-                length = min(timing.BLOCK_LOOK, deadline.remaining())
         return all(_poll(deadline, unless, probe.gloo_is_idle) for probe in targets.probes)
 
-    def _device_is_done(self, mark: Any, seconds: float) -> bool:
-        if mark is not None:
-            if code := mark.wait(seconds):
+    def _wait_for_streams(self, deadline: Deadline, unless: Latch[Any]) -> bool:
+        try:
+            marks = list(map(self._mark_stream, self._targets.named.streams))
+            return _poll(deadline, unless, lambda: all(is_done() for is_done in marks))
+        except RuntimeError as error:
+            self.error = Cause(Reason.NCCL_ERROR, str(error))
+            return True
+
+    def _mark_stream(self, stream: Any) -> Callable[[], bool]:
+        """Returns what tells whether the work that is on it now has finished."""
+        raw = self._targets.raw
+        library = raw[0].library if raw else self._context.torch.nccl_library()
+        if library is None:  # torch has hidden its NCCL, through which we reach the driver.
+            is_done: Callable[[], bool] = stream.record_event().query
+            return is_done
+        device = getattr(stream, "device_index", raw[0].device if raw else library.device_of(0))
+        address = stream_address(stream, device)
+        if _core.state_of_stream(library, device, address) != "busy":
+            return lambda: True
+        return _core.StreamMark(library, device, address).is_done
+
+    def _wait_for_device(self, deadline: Deadline, unless: Latch[Any]) -> bool:
+        length = 0.0
+        while not self._device_is_done(length):
+            if unless.is_set or deadline.passed():
+                return False
+            is_asked = self._mark is not None or self._sync is not None
+            if (length or not is_asked) and self._groups_are_done():
+                break
+            length = min(timing.BLOCK_LOOK if is_asked else timing.FIRST_POLL, deadline.remaining())
+        return True
+
+    def _device_is_done(self, seconds: float) -> bool:
+        if self._mark is None and self._sync is None:
+            self._ask_device()
+        if self._mark is not None:
+            if code := self._mark.wait(seconds):
                 self.error = Cause(Reason.NCCL_ERROR, f"the device has CUDA error {code}")
             return code is not None
-        self._sync = self._sync or BackgroundCall(self._clock, "drain", self._synchronize)
+        if self._sync is None:
+            self._clock.after(seconds).wait()
+            return False
         if self._clock.after(seconds).wait(self._sync.ended) and self._sync.error:
             self.error = Cause(Reason.NCCL_ERROR, describe(self._sync.error))
         return self._sync.ended.is_set
 
+    def _ask_device(self) -> None:
+        if _core.WorkMark.is_supported():
+            self._mark = graphs.mark_work()
+        elif not graphs.another_thread_is_capturing():
+            self._sync = BackgroundCall(self._clock, "drain", self._synchronize)
+
     def _synchronize(self) -> None:
         if self._targets.probes:
-            self._torch.synchronize()
-        if not all(comm._synchronize() for comm in self._targets.raw):
+            self._context.torch.synchronize()
+        if not all(handle.native.synchronize() for handle in self._targets.raw):
             raise RuntimeError("the device has an error")
 
     def _groups_are_done(self) -> bool:
         if not self._is_on_record:
             return False
+        torch = self._context.torch
         try:
-            self._stream_is_done = self._stream_is_done or self._torch.mark_current_stream()
-            names = {probe.name for probe in self._targets.probes if probe.uses_device}
-            if not self._stream_is_done() or names & self._torch.pending_work().keys():
+            if self._stream_is_done is None:
+                cuda = sys.modules["torch"].cuda
+                has_stream = cuda.is_initialized()
+                self._stream_is_done = (
+                    self._mark_stream(cuda.current_stream()) if has_stream else None
+                )
+            if self._stream_is_done is not None and not self._stream_is_done():
                 return False
-            self._is_on_record = names <= self._torch.records.groups_on_record()
+            backlog = torch.backlog_of([p.group for p in self._targets.probes if p.uses_device])
         except RuntimeError:  # A device error, which the device's own answer will give.
             self._is_on_record = False
-        return self._is_on_record
+            return False
+        return backlog.is_recorded and not backlog.on_record

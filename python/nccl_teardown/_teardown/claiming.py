@@ -19,11 +19,10 @@ from .._store.membership import GroupMembership
 from .._store.peers import Peers
 from .._torch.registries import Group
 from .._torch.target import Target
-from .._world.inquiries import Inquiries
 from .._world.rank import TeardownLog
 from .._world.world import World
-from .request import Request
-from .sweep import Sweep
+from . import doom
+from .request import Request, Sweeping
 from .teardown import GroupTeardown
 
 _ESCALATED = Cause(Reason.INTERRUPTED, "another call asked for an abort")
@@ -36,6 +35,7 @@ class Ending:
     report: Report = field(default_factory=Report)
     aborted_for_peer: Cause | None = None
     discarded: str = ""  # What was lost to an abort that the program had not asked for.
+    swept: list[Result] = field(default_factory=list)  # Those of the results that a sweep gave.
 
 
 @dataclass(frozen=True)
@@ -60,18 +60,18 @@ class Teardowns:
         rank: int,
         peers: Peers | None,
         usable: StopSignal,
-        inquiries: Inquiries | None,
+        world: World | None,
         log: TeardownLog,
         live_groups: Callable[[], list[Group]],
         target_of: Callable[[Group, str], Target] | None = None,
     ) -> None:
         self._context, self.clock, self._torch = context, context.clock, context.torch
         self._rank, self._peers, self._usable = rank, peers, usable
-        self._inquiries, self._live_groups = inquiries, live_groups
+        self._world, self._live_groups = world, live_groups
         self._claims, self._target_of = context.claims, target_of or context.torch.target_of
         self._log = log
 
-    def run(self, request: Request, device: int | None, sweep: Sweep | None = None) -> Ending:
+    def run(self, request: Request, device: int | None) -> Ending:
         """Returns within `timing.worst_destroy`.
 
         The calling thread changes nothing: it starts a thread, which claims the groups under the
@@ -85,14 +85,14 @@ class Teardowns:
         call = BackgroundCall(
             self.clock,
             "teardown",
-            lambda: self._claim_and_run(request, device, sweep, claim),
+            lambda: self._claim_and_run(request, device, claim),
         )
         limit.wait(claim, call.ended)
         if claim.value is None:
             return Ending(self._untouched(request, call.error, self.clock.now() - began))
         report, failure, discarded = Report(rank=self._rank), None, ""
         for teardown in claim.value.teardowns:
-            part = self._wait_for(teardown, limit)
+            part = self._wait_for(teardown, limit, device)
             report.results += [r for r in part.results if r.name in claim.value.names]
             report.notes += part.notes
             report.diagnosis = report.diagnosis or part.diagnosis
@@ -106,12 +106,21 @@ class Teardowns:
         report.doomed = self._context.leaks.doomed
         return Ending(report, failure, discarded)
 
-    def _wait_for(self, teardown: GroupTeardown, limit: Deadline) -> Report:
-        limit.wait(teardown.finished, teardown.deadline)
-        if teardown.deadline.value is not None:
-            limit = min(limit, teardown.deadline.value.shifted(timing.BACKSTOP))
-        limit.wait(teardown.finished)
-        return teardown.logged_report()
+    def _wait_for(self, teardown: GroupTeardown, limit: Deadline, device: int | None) -> Report:
+        limit.within(timing.LOOK).wait(teardown.finished, teardown.deadline)
+        while True:
+            if teardown.deadline.value is not None:
+                limit = min(limit, teardown.deadline.value.shifted(timing.BACKSTOP))
+            if limit.within(timing.LOOK).wait(teardown.finished) or limit.passed():
+                return teardown.logged_report()
+            if (cause := self._doom(device)) is not None:
+                teardown.stop.fail(cause)
+                limit = limit.within(doom.TIME_LEFT)
+
+    def _doom(self, device: int | None) -> Cause | None:
+        """Any group's watchdog can end the process, and not only that of a group of ours."""
+        groups = dict.fromkeys([*self._live_groups(), *self._torch.groups()])
+        return doom.look_for_doom(self._context, list(groups), device)
 
     def _untouched(self, request: Request, error: BaseException | None, seconds: float) -> Report:
         state = (Outcome.ABANDONED, Reason.DEADLINE, seconds, "its teardown has yet to begin")
@@ -132,7 +141,6 @@ class Teardowns:
         self,
         request: Request,
         device: int | None,
-        sweep: Sweep | None,
         claim: Latch[_Claim],
     ) -> None:
         with self._lock_after_releases(request):
@@ -147,8 +155,7 @@ class Teardowns:
                     device=device,
                     peers=self._peers,
                     stop=self._usable,
-                    sweep=sweep,
-                    inquiries=self._inquiries,
+                    world=self._world,
                 )
                 self._claims.take(teardown, targets)
                 self._log.add(teardown)
@@ -235,7 +242,9 @@ class ApartTeardown:
         self._limit = self._clock.after(
             timing.worst_destroy(request.budget.timeout, request.lead_time) + timing.BACKSTOP
         )
-        own = dataclasses.replace(request, groups=[group], apart=[], stay_registered=False)
+        own = dataclasses.replace(
+            request, groups=[group], apart=[], stay_registered=False, sweep=None
+        )
         self._call = BackgroundCall(self._clock, "teardown", lambda: self._run(own, group))
 
     def _run(self, request: Request, group: Group) -> Ending:
@@ -306,10 +315,11 @@ def _joined(first: Ending, others: list[Ending]) -> Ending:
         report,
         next((part.aborted_for_peer for part in parts if part.aborted_for_peer), None),
         next((part.discarded for part in parts if part.discarded), ""),
+        [result for part in parts for result in part.swept],
     )
 
 
-def _swept(context: Context, request: Request, sweep: Sweep, stop: StopSignal) -> Ending:
+def _swept(context: Context, request: Request, sweep: Sweeping, stop: StopSignal) -> Ending:
     if not sweep.has_begun:  # There is no world, or another call is tearing it down.
         clock, limit = context.clock, request.budget.grace
         if request.proven_error is None and request.mode != "abort":
@@ -323,28 +333,27 @@ def _swept(context: Context, request: Request, sweep: Sweep, stop: StopSignal) -
     # The exit frees them anyway.
     report = sweep.report(timing.ABORT_RESERVE if request.at_exit else timing.FOREVER)
     log_escalations(report)
-    return Ending(report, discarded=sweep.discarded)
+    return Ending(report, discarded=sweep.discarded, swept=report.results)
 
 
 def tear_down(
-    context: Context, handover: Handover, world: World | None, request: Request, sweep: Sweep | None
-) -> tuple[Ending, list[Result]]:
-    """Also gives the results of the raw communicators alone. Returns within
-    `timing.worst_destroy`, and DEVICE_LOOK more if the driver is stuck."""
+    context: Context, handover: Handover, world: World | None, request: Request
+) -> Ending:
+    """Returns within `timing.worst_destroy`, and DEVICE_LOOK more if the driver is stuck."""
     torch, leaks = context.torch, context.leaks
     ending = Ending(Report(earlier_leaks=leaks.count(), doomed=leaks.doomed))
-    ended = [] if request.keeps_groups else [*(request.groups or ()), *request.apart]
-    if request.whole_world or any(map(torch.is_of_mesh, ended)):
+    if request.ends_a_mesh(torch):
         torch.clear_mesh_caches()
     device = torch.current_device() if world is None else world.local.device()
     apart = [ApartTeardown(context, handover, request, group, device) for group in request.apart]
     if world is not None and (request.groups is None or request.groups or not apart):
         world.local.device_at_end = device
-        parts = (world.peers, world.usable, world.inquiries, world.teardowns, world.local.groups)
-        ending = Teardowns(context, world.rank, *parts).run(request, device, sweep)
+        parts = (world.peers, world.usable, world, world.teardowns, world.local.groups)
+        ending = Teardowns(context, world.rank, *parts).run(request, device)
     others = [teardown.wait() for teardown in apart]
-    stop = StopSignal(context.hurry) if world is None else world.usable
-    raw = [] if sweep is None else [_swept(context, request, sweep, stop)]
-    ending = _joined(ending, others + raw)
+    if request.sweep is not None:
+        stop = StopSignal(context.hurry) if world is None else world.usable
+        others.append(_swept(context, request, request.sweep, stop))
+    ending = _joined(ending, others)
     ending.report.rank = None if world is None else world.rank
-    return ending, [result for part in raw for result in part.report.results]
+    return ending

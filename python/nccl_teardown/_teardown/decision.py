@@ -6,6 +6,7 @@ import dataclasses
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from .._base import timing
 from .._base.clock import Deadline
@@ -15,9 +16,12 @@ from .._report import Diagnosis, Outcome, Reason, Result
 from .._store.agreement import Agreement
 from .._store.messages import Action, Message
 from .._torch.target import Kind, Target
-from .._world.inquiries import Inquiries
-from .._world.inquiry import Inquiry
+from .._world.world import World
 from .request import Request
+
+if TYPE_CHECKING:
+    from .._world.inquiries import Inquiries
+    from .._world.inquiry import Inquiry
 
 _UNCHECKED = Cause(Reason.PEER_MISSING, "a peer used torch's own destroy_process_group")
 
@@ -74,14 +78,19 @@ class Explainer:
     teardown. No method blocks past the deadline that it is given."""
 
     def __init__(
-        self, context: Context, inquiries: Inquiries, request: Request, targets: Sequence[Target]
+        self, context: Context, world: World, request: Request, targets: Sequence[Target]
     ) -> None:
-        self._context, self._inquiries = context, inquiries
+        self._context, self._world = context, world
         self._whole_world, self._has_error = request.whole_world, request.error is not None
         self._is_alone, self._targets = request.alone, list(targets)
         self._inquiry: Inquiry | None = None
         self._of_error: Diagnosis | None = None
         self._frees_began = 0
+
+    @property
+    def _inquiries(self) -> Inquiries:
+        """Its first use loads the diagnosis, so a healthy teardown must make none."""
+        return self._world.inquiries
 
     def note_out_of_time(self, *, is_busy: bool) -> None:
         """Call before the vote, after which a peer may ask for this rank's evidence at any time."""
@@ -94,7 +103,7 @@ class Explainer:
             for t in targets
             if (c := decision.cause_for(t, Kind.NCCL)) and not decision.is_asked_for(t)
         }
-        if self._whole_world:
+        if self._whole_world and causes:
             self._of_error = next(
                 filter(None, map(self._inquiries.about_error, causes.values())), None
             )
@@ -103,8 +112,9 @@ class Explainer:
             end.within(min(timing.EVIDENCE_LIMIT, end.remaining() / 3)).wait(self._inquiry.evidence)
             if agreement and self._inquiry.call:
                 agreement.adopt([self._inquiry.call])
-        self._inquiries.evidence.gave_up &= self._whole_world
-        self._inquiries.evidence.is_busy = False
+        if self._world.has_diagnosis_loaded:
+            self._inquiries.evidence.gave_up &= self._whole_world
+            self._inquiries.evidence.is_busy = False
         self._frees_began = time.time_ns()
 
     def _open(
@@ -121,7 +131,6 @@ class Explainer:
         return self._inquiries.about_end(members if all_voted else None, **known)
 
     def after_frees(self, results: Sequence[Result], end: Deadline) -> Diagnosis | None:
-        hurry, inquiries = self._context.hurry, self._inquiries
         if self._of_error:
             return self._of_error
         unasked = (Reason.GRACE_EXPIRED, Reason.DEADLINE, Reason.CALL_FAILED)
@@ -130,12 +139,12 @@ class Explainer:
             is_held = any(result.outcome is Outcome.ABANDONED for result in results)
             graphs = is_held and self._context.torch.has_captured_graphs(timing.BACKSTOP)
             known = {"gloo_before": self._frees_began, "gave_up": True, "has_graphs": graphs}
-            self._inquiry = inquiries.on_own(whole_world=self._whole_world, **known)
+            self._inquiry = self._inquiries.on_own(whole_world=self._whole_world, **known)
             end = max(end, end.clock.after(timing.BACKSTOP / 2))
         if self._inquiry is None:
             return None
-        answer = self._inquiry.wait(hurry, end.remaining())
+        answer = self._inquiry.wait(self._context.hurry, end.remaining())
         if answer is not None and answer.finding.diagnosis.culprits and not self._whole_world:
-            inquiries.evidence.note_teardown(answer.finding.diagnosis)
-        own = inquiries.diagnosis() if self._whole_world else None
+            self._inquiries.evidence.note_teardown(answer.finding.diagnosis)
+        own = self._inquiries.diagnosis() if self._whole_world else None
         return own or (None if answer is None else answer.finding.diagnosis)

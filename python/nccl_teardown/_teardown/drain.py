@@ -10,6 +10,7 @@ from .._base import timing
 from .._base.background_call import BackgroundCall
 from .._base.clock import Deadline, Latch
 from .._base.stop import Cause, StopSignal
+from .._communicators.teardown import RawTeardown
 from .._context import Context
 from .._errors import describe
 from .._report import Outcome, Reason, Result
@@ -26,10 +27,18 @@ class Drain:
     """For the one thread that runs the teardown. No method blocks much past its deadline.
 
     An idle device proves that every group is drained, graph replays included. While it is busy,
-    torch's flight recorder says which groups are to blame. If it cannot, all of them are.
+    torch's flight recorder says which groups are to blame. If it cannot, all of them are, unless
+    the `raw` communicators of the same call may be what keeps the device busy.
     """
 
-    def __init__(self, context: Context, targets: Sequence[Target], device: int | None) -> None:
+    def __init__(
+        self,
+        context: Context,
+        targets: Sequence[Target],
+        device: int | None,
+        raw: RawTeardown | None = None,
+    ) -> None:
+        self._raw = raw
         self._clock, self._torch, self._device = context.clock, context.torch, device
         self._targets = [target for target in targets if target.uses_nccl]
         self._gloo = {t.name for t in targets if t.uses_gloo and t.is_registered}
@@ -112,13 +121,21 @@ class Drain:
         if idle:
             return errors, {}
         pending = self._pending()
-        if pending and self._has_graphs is None:
+        is_explained = bool(pending) or self._raw_may_be_busy()
+        if is_explained and self._has_graphs is None:
             self._has_graphs = self._torch.live_graphs(deadline.remaining()) != []
         return errors, {
             target.key: _unfinished(target, pending.get(target.name))
             for target in self._targets
-            if target.name in pending or not (pending and target.is_registered) or self._has_graphs
+            if target.name in pending
+            or not (is_explained and target.is_registered)
+            or self._has_graphs
         }
+
+    def _raw_may_be_busy(self) -> bool:
+        if self._raw is None or not self._raw.unfinished():
+            return False
+        return bool(self._torch.finished_counts(nccl=True))  # Or the recorder is off.
 
     def wait(
         self, wanted: set[str], deadline: Deadline, stop: StopSignal, *decided: Latch[Any]
@@ -167,6 +184,11 @@ class Losses:
         # The failure of a peer over which work in flight was aborted.
         self.aborted_for_peer: Cause | None = None
         self._discarded = ""
+
+    @property
+    def had_work_in_flight(self) -> bool:
+        """Known once it has been weighed."""
+        return self._in_flight is not None
 
     def discarded(self, *, is_drained: bool) -> str:
         """What was lost to an abort that the program did not ask for. If the caller has given the

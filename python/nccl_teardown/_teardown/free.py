@@ -14,9 +14,10 @@ from .._base.clock import Deadline, Latch
 from .._base.stop import Cause, StopSignal
 from .._context import Context
 from .._errors import DEAD_CONTEXT, describe
-from .._report import Outcome, Reason, Result
+from .._report import Outcome, Reason, Result, worst_of
 from .._torch.registries import Backend
 from .._torch.target import Kind, Target
+from . import doom
 
 _HINTS = {
     "shutdown()": "; a live CUDA graph, another stuck group or an absent peer can cause this",
@@ -24,7 +25,6 @@ _HINTS = {
     "one of symmetric memory, can cause this, and so can a peer on this node that has not aborted, "
     "or torch saving its flight recorder after an error",
 }
-_WORST_FIRST = [Outcome.ABANDONED, Outcome.FAILED, Outcome.ABORTED, Outcome.DESTROYED]
 
 
 class _DeadContextError(Exception):
@@ -33,6 +33,10 @@ class _DeadContextError(Exception):
 
 class _NoWayError(Exception):
     """The group has no backend, and no shutdown() or abort() of its own."""
+
+
+class _HeldByWatchdogError(Exception):
+    """torch's watchdog is about to end the process, and until then lets nobody free the group."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,7 @@ class BackendFrees:
             if (cause and kind.is_nccl) or kind is Kind.NCCL2
         }
         self._frees: list[_Free] = []
+        self._began = context.clock.now()
         for target in targets:
             abort = any(cause for other, _, _, cause in steps if other is target)
             context.claims.note_free(target, abort=abort)
@@ -141,6 +146,8 @@ class BackendFrees:
             self._context.clock.never().wait(revoke)
         begun = functools.partial(self._flag_is_up, backend, kind)
         if kind is Kind.NCCL2:
+            if doomed := self._leave_to_watchdog(target, backend, device, begun):
+                return doomed
             torch.free_nccl2(backend, self._library, torch.log_level_lock, abort=abort, begun=begun)
         else:
             if not abort:
@@ -152,6 +159,22 @@ class BackendFrees:
         if torch.device_is_dead(device):
             raise _DeadContextError
         return cause
+
+    def _leave_to_watchdog(
+        self, target: Target, backend: Backend, device: int | None, begun: Callable[[], None]
+    ) -> Cause | None:
+        """None unless torch's watchdog is ending the process over this backend. Then our own call
+        would wait for that thread, so we only wait for the abort that it makes."""
+        torch = self._context.torch
+        never = self._context.clock.never()
+        answer = doom.examine(self._context, target, device)
+        if answer is None or not (never.wait(answer) and answer.value):
+            return None
+        begun()
+        if not torch.watchdogs.aborts_before_it_kills():
+            raise _HeldByWatchdogError
+        never.poll(lambda: not torch.handles_of([backend]))
+        return doom.cause_of_doom(target, torch.recorded_error(target) or "an error")
 
     def device_is_dead(self) -> bool:
         return any(f.call and isinstance(f.call.error, _DeadContextError) for f in self._frees)
@@ -175,8 +198,11 @@ class BackendFrees:
     def result(self, target: Target, began: float) -> Result:
         """The worst of what happened to the group's backends."""
         results = [self._result(target, began, f) for f in self._frees if f.key == target.key]
-        worst = min(results, key=lambda result: _WORST_FIRST.index(result.outcome))
-        return dataclasses.replace(worst, seconds=max(result.seconds for result in results))
+        phases: dict[str, float] = {}
+        for call, seconds in (pair for result in results for pair in result.phases.items()):
+            phases[call] = max(seconds, phases.get(call, 0.0))  # They run at the same time.
+        longest = max(result.seconds for result in results)
+        return dataclasses.replace(worst_of(results), seconds=longest, phases=phases)
 
     def _result(self, target: Target, began: float, free: _Free) -> Result:
         call, method = free.call, "shutdown()" if free.planned is None else "abort()"
@@ -188,6 +214,9 @@ class BackendFrees:
             outcome, cause = Outcome.ABANDONED, Cause(Reason.DEADLINE, detail)
         elif isinstance(call.error, _DeadContextError):
             outcome, cause = Outcome.FAILED, Cause(Reason.CALL_FAILED, DEAD_CONTEXT)
+        elif isinstance(call.error, _HeldByWatchdogError):
+            cause = doom.cause_of_doom(target, self._context.torch.recorded_error(target) or "")
+            outcome = Outcome.ABANDONED
         elif isinstance(call.error, _NoWayError):
             detail = "it has no backend, and no shutdown() or abort() of its own"
             outcome, cause = Outcome.FAILED, Cause(Reason.CALL_FAILED, detail)
@@ -201,6 +230,15 @@ class BackendFrees:
         detail = cause.detail
         if free.kind is Kind.OTHER and outcome in (Outcome.ABORTED, Outcome.DESTROYED):
             detail = "; ".join(filter(None, [detail, f"unknown backend, whose {method} returned"]))
-        seconds = (self._context.clock.now() if ended is None else ended) - began
-        about = (None, target.description, target.members)
-        return Result(target.name, target.mode, outcome, cause.reason, seconds, detail, *about)
+        ended = self._context.clock.now() if ended is None else ended
+        return Result(
+            target.name,
+            target.mode,
+            outcome,
+            cause.reason,
+            ended - began,
+            detail,
+            description=target.description,
+            members=target.members,
+            phases={} if call is None else {method.removesuffix("()"): ended - self._began},
+        )

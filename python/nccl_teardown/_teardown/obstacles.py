@@ -7,18 +7,17 @@ import functools
 from collections.abc import Sequence
 
 from .. import _core
-from .._base import early_wake, timing
+from .._base import early_wake, graphs, timing
 from .._base.background_call import BackgroundCall
 from .._base.clock import Deadline, Latch
 from .._base.stop import StopSignal
-from .._context import Context
+from .._context import Context, Users
 from .._errors import NcclResult, describe
 from .._report import Outcome, Reason, Result
 from .._store.peers import Peers
-from .._torch import graphs
 from .._torch.target import Kind, Target
 from .free import BackendFrees
-from .request import Request, Users
+from .request import Request
 
 _UNKNOWN_GRAPH = (
     "a live CUDA graph may hold this group. Its free goes on once that graph is reset or deleted; "

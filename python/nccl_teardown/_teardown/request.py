@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
+from .. import _targets
 from .._base import arguments, timing
+from .._base import graphs as cuda_graphs
 from .._base.arguments import Budget
-from .._base.clock import Latch
-from .._errors import one_line
-from .._torch import graphs as cuda_graphs
+from .._base.clock import Deadline, Latch
+from .._base.stop import StopSignal
+from .._communicators.teardown import RawTeardown
+from .._context import Users
+from .._report import Aliases, HookResult, Report
+from .._store.finished import FinishedRank
 from .._torch.registries import Group
 from .._torch.seam import Torch
 
@@ -22,13 +28,18 @@ def still_running(overran: Overran) -> list[str]:
     return [name for name, ended in overran if not ended.is_set]
 
 
-@dataclass(frozen=True)
-class Users:
-    """The threads that may still be making calls on groups that are to be aborted."""
+class Sweeping(Protocol):
+    """A guard's care for the raw communicators that are open when the world ends."""
 
-    threads: set[int] = field(default_factory=set)
-    gone: Latch[None] = field(default_factory=Latch)
-    report_is_wanted: Latch[None] = field(default_factory=Latch)
+    discarded: str
+
+    @property
+    def has_begun(self) -> bool: ...
+    def has_work(self) -> bool: ...
+    def is_stuck(self, finished: FinishedRank | None) -> bool: ...
+    def clear_the_way(self, deadline: Deadline, stop: StopSignal) -> None: ...
+    def start_frees(self, deadline: Deadline) -> None: ...
+    def report(self, limit: float) -> Report: ...
 
 
 @dataclass(frozen=True)
@@ -62,7 +73,18 @@ class Request:
     keeps_groups: bool = False
     apart: list[Group] = field(default_factory=list)
     users: Users | None = None
+    # The raw communicators of the same call, and the ids of all its targets in their order.
+    communicators: RawTeardown | None = None
+    order: list[int] = field(default_factory=list)
+    # By the name of a group, the meshes and backends by which the program has named it.
+    aliases: dict[str, Aliases] = field(default_factory=dict)
+
+    # For the participants, and from them.
+    runs_hooks: bool = True
+    ending_job: object = None
+    hooks: Sequence[HookResult] = ()
     overran: Overran = ()
+    sweep: Sweeping | None = None
 
     @classmethod
     def checked(
@@ -79,7 +101,8 @@ class Request:
         wake_proxies: object = True,
     ) -> Request:
         """Raises for whatever is wrong, and touches nothing."""
-        named = None if group is None else listed_groups(torch, group)
+        given = [] if group is None else _targets.as_list(group)
+        named = None if group is None else listed_groups(torch, given)
         world = torch.world()
         whole_world = named is None or any(item is world for item in named)
         if isinstance(mode, Mapping):
@@ -93,7 +116,7 @@ class Request:
         else:
             arguments.modes_for((), mode)
         apart = [g for g in named or () if g is not world and torch.has_own_store(g)]
-        patience = None if peer_timeout is None else arguments.seconds("peer_timeout", peer_timeout)
+        patience = arguments.optional_seconds("peer_timeout", peer_timeout)
         request = cls(
             None if whole_world else [g for g in named or () if g not in apart],
             Budget.of(timeout, grace),
@@ -104,10 +127,32 @@ class Request:
             cuda_graphs.checked(graphs),
             arguments.flag("wake_proxies", wake_proxies),
             apart=apart,
+            aliases=aliases_among(torch, given),
         )
         if world is not None or apart:
             torch.check_support()
         return request
+
+    def with_communicators(self, raw: RawTeardown, given: list[Any]) -> Request:
+        return dataclasses.replace(self, communicators=raw, order=list(map(id, given)))
+
+    def named_groups(self, torch: Torch) -> list[Group]:
+        """As they are now."""
+        return [*(torch.groups() if self.groups is None else self.groups), *self.apart]
+
+    def aliases_by_name(self, torch: Torch) -> dict[str, Aliases]:
+        """All the objects that stand for each group."""
+        aliases = dict(self.aliases)
+        for group in self.named_groups(torch):
+            own = aliases.setdefault(torch.name_of(group), Aliases())
+            for part in (group, *torch.backends_of(group)):
+                own.add(part)
+        return aliases
+
+    def ends_a_mesh(self, torch: Torch) -> bool:
+        if self.keeps_groups:
+            return False
+        return self.whole_world or any(map(torch.is_of_mesh, self.named_groups(torch)))
 
     @property
     def whole_world(self) -> bool:
@@ -138,31 +183,22 @@ def _by_group(torch: Torch, modes: Mapping[Any, Any], named: list[Group]) -> dic
     }
 
 
-def listed_groups(torch: Torch, group: object) -> list[Group]:
+def listed_groups(torch: Torch, given: object) -> list[Group]:
     """Each group once. A backend is listed only if no group that we can see has it."""
-    many = isinstance(group, Iterable) and not isinstance(group, str | bytes)
-    items = list(group) if many else [group]  # type: ignore[call-overload]
+    items = _targets.as_list(given)
     found = []
     for item in items:
-        if torch.is_group(item):
-            found.append(item)
-        elif torch.is_mesh(item):
-            found += torch.groups_of_mesh(item)
-        elif torch.is_backend(item):
-            found.append(torch.owner_of(item, items) or item)
-        # split_group gives None to the ranks that it leaves out.
-        elif not (torch.is_non_member(item) or item is None):
-            raise TypeError(
-                "group must be a process group, a backend, a DeviceMesh, a sequence of them, "
-                f"or None, not {one_line(repr(item))}{hint_for(item)}"
-            )
+        if (groups := _targets.groups_of(torch, item, items)) is None:
+            expected = "group must be a process group, a backend, a DeviceMesh, a sequence of them"
+            raise _targets.refusal(item, f"{expected}, or None")
+        found += groups
     return list(dict.fromkeys(found))
 
 
-def hint_for(value: object) -> str:
-    name = type(value).__name__
-    if name == "StatelessProcessGroup":
-        return "; that is only a store, so adopt the PyNcclCommunicator that was made from it"
-    if name.endswith("Communicator"):
-        return "; a raw communicator goes through Communicator.adopt and its own teardown"
-    return ""
+def aliases_among(torch: Torch, given: list[Any]) -> dict[str, Aliases]:
+    """Those of `given` that stand for a group, by its name."""
+    aliases: dict[str, Aliases] = {}
+    for item in given:
+        for group in _targets.groups_of(torch, item, given) or ():
+            aliases.setdefault(torch.name_of(group), Aliases()).add(item)
+    return aliases

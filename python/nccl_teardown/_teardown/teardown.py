@@ -22,15 +22,13 @@ from .._store.counts import CountExchange
 from .._store.finished import FinishedRank
 from .._store.peers import Peers
 from .._torch.target import Kind, Target
-from .._world.evidence import cause_of
-from .._world.inquiries import Inquiries
 from .._world.progress import ProgressMeter, awaits_peer
+from .._world.world import World
 from .decision import Decision, Explainer, as_seen_by
 from .drain import Drain, Losses
 from .free import BackendFrees
 from .obstacles import Obstacles, Revocation, account_for_stuck_threads
 from .request import Request
-from .sweep import Sweep
 
 # Takes the groups out of torch's registries, and returns what must be dropped with care.
 Forget = Callable[["GroupTeardown", list[Target]], list[object]]
@@ -50,15 +48,15 @@ class GroupTeardown:
         device: int | None,
         peers: Peers | None,
         stop: StopSignal,
-        inquiries: Inquiries | None,
-        sweep: Sweep | None,
+        world: World | None,
     ) -> None:
-        self._sweep, self._drain = sweep, Drain(context, targets, device)
+        self._sweep = request.sweep
+        self._drain = Drain(context, targets, device, request.communicators)
         self.is_draining, self.is_stuck = False, Latch[None]()
         self._is_drained = not any(
             target.uses_nccl and target.mode != "abort" for target in targets
         )
-        self._explainer = inquiries and Explainer(context, inquiries, request, targets)
+        self._explainer = world and Explainer(context, world, request, targets)
         self._revocation = Revocation(context, device)
         self._counts: CountExchange | None = None
         self.has_error = request.error is not None
@@ -155,6 +153,7 @@ class GroupTeardown:
                 peers.close_left_open()
             if self._sweep:
                 self._sweep.start_frees(self._end)
+            self._abort_what_may_be_queued_behind(decision)
             frees = self._start_frees(decision, library, hold_back)
             try:
                 left = None
@@ -168,6 +167,8 @@ class GroupTeardown:
             frees.record_leaks(self._targets, results)
             results = account_for_stuck_threads(self._context, self._targets, results, self._end)
             self.losses.count(self._targets, results, dead=frees.device_is_dead())
+            for target, result in zip(self._targets, results, strict=True):
+                self._context.claims.note_result(target, result)
             self._report.results = results
             if self._explainer:
                 self._report.diagnosis = self._explainer.after_frees(results, self._end)
@@ -228,6 +229,8 @@ class GroupTeardown:
         objections = {key: cause for key, cause in causes.items() if cause}
         if error is None or not self.whole_world:
             return objections
+        from .._world.evidence import cause_of  # The diagnosis is loaded only on trouble.
+
         told = cause_of(self._context, self._rank, error)
         told = dataclasses.replace(told, is_provisional=self._request.is_provisional)
         return {key: told if c.reason is Reason.ERROR else c for key, c in objections.items()}
@@ -466,6 +469,19 @@ class GroupTeardown:
         return Decision(self._rank, objections)
 
     # Acting.
+
+    def _abort_what_may_be_queued_behind(self, decision: Decision) -> None:
+        """Work on a raw communicator of the same call would go on with the aborted work's output,
+        and would then count as finished."""
+        raw = self._request.communicators
+        if raw is None or not self.losses.had_work_in_flight:
+            return
+        for target in self._targets:
+            cause = decision.cause_for(target, Kind.NCCL)
+            if target.uses_nccl and cause is not None and not decision.is_asked_for(target):
+                text = f"group {target.label!r} was aborted, and its work may come after that one's"
+                raw.abort_for(Cause(cause.reason, text))
+                return
 
     def _start_frees(
         self, decision: Decision, library: _core.Library | None, hold_back: str

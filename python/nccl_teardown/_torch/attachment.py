@@ -13,7 +13,7 @@ from .._base.patching import Function, Patches
 from .._errors import describe
 from .._report import log
 from . import registries, stores
-from .graphs import Captures
+from .captures import Captures
 from .registries import C10D, Backend, Store
 
 _SAVERS = {

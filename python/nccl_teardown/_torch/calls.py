@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import sys
 import threading
 from dataclasses import dataclass
 
@@ -90,8 +89,7 @@ class Call:
 
 
 def in_progress() -> list[Call]:
-    frames, calls = sys._current_frames(), []
-    del frames[threading.get_ident()]  # This frame would hold itself, and the caller's groups.
+    frames, calls = threads.tops_of_others(), []
     for thread in threading.enumerate():
         frame = frames.get(thread.ident or 0)
         if frame is not None and registries.is_communicating(frame.f_globals.get("__name__", "")):

@@ -55,6 +55,11 @@ def _in_use() -> list[int]:
     return used
 
 
+def first_in_use() -> int | None:
+    """For a thread that needs some context, and must make none. Can block for ever."""
+    return next(iter(_in_use()), None)
+
+
 def _of_this_thread() -> int:
     """0 for a thread that never chose one, as CUDA's runtime says too."""
     device = ctypes.c_int()

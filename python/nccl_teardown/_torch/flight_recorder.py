@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import json
+import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -19,10 +20,11 @@ from .registries import native
 from .target import Kind, Target
 
 Entry = dict[str, Any]
+PEER = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")  # In the name of an operation.
 _GROUPS_TOLD = 64
 
 
-def _classic_dump(only_active: bool, entries: bool = True) -> bytes | str:
+def classic_dump(only_active: bool, entries: bool = True) -> bytes | str:
     """torch's own binding would hold the GIL while it queries CUDA events."""
     dump = _core.flight_records(gpu_library(), entries, only_active)
     return native()._dump_nccl_trace_json(entries, only_active) if dump is None else dump
@@ -45,7 +47,7 @@ def _gloo_dump(only_active: bool, entries: bool = True) -> bytes:
 
 def _dumps(nccl: bool) -> list[Callable[..., bytes | str]]:
     newer = (functools.partial(_dump, name) for name in ("nccl2", "nccl"))
-    return [_classic_dump, *newer] if nccl else [_gloo_dump]
+    return [classic_dump, *newer] if nccl else [_gloo_dump]
 
 
 def finished_counts(*, nccl: bool) -> tuple[str, ...]:
@@ -67,7 +69,7 @@ def stillness() -> tuple[float, float, float]:
     return _core.stillness(path_of("libtorch_cpu.so"), gpu)
 
 
-def _without_batches(entries: list[Entry]) -> list[Entry]:
+def without_batches(entries: list[Entry]) -> list[Entry]:
     """On the classic backend the sends and receives of a batch never complete. One more entry, with
     the last one's op_id, stands for them all. This gives them its state, and leaves it out."""
     kept: list[Entry] = []
@@ -89,9 +91,9 @@ def _without_batches(entries: list[Entry]) -> list[Entry]:
 
 
 def _unfinished_classic() -> list[Entry]:
-    active = _entries(_classic_dump, only_active=True)
+    active = _entries(classic_dump, only_active=True)
     if any(entry["is_p2p"] for entry in active):
-        return _without_batches(_entries(_classic_dump, only_active=False))
+        return without_batches(_entries(classic_dump, only_active=False))
     return active
 
 
@@ -118,7 +120,7 @@ class Records:
     def forget_world(self) -> None:
         self._world_ended, self._group_ended = time.time_ns(), {}
 
-    def _is_current(self, entry: Entry) -> bool:
+    def is_current(self, entry: Entry) -> bool:
         ended = self._group_ended.get(entry["process_group"][0], self._world_ended)
         return bool(entry["time_created_ns"] > ended)
 
@@ -130,13 +132,9 @@ class Records:
     def current(self, dumped: list[list[Entry]]) -> tuple[list[Entry], bool]:
         """The same, from the entries of each recorder."""
         lists = list(filter(None, dumped))
-        whole = bool(lists) and not any(e[0]["record_id"] and self._is_current(e[0]) for e in lists)
-        entries = [entry for found in lists for entry in _without_batches(found)]
-        return list(filter(self._is_current, entries)), whole
-
-    def groups_on_record(self) -> set[str]:
-        """The names of the NCCL groups that have an entry. Can block for ever."""
-        return {entry["process_group"][0] for entry in self.history(nccl=True)[0]}
+        whole = bool(lists) and not any(e[0]["record_id"] and self.is_current(e[0]) for e in lists)
+        entries = [entry for found in lists for entry in without_batches(found)]
+        return list(filter(self.is_current, entries)), whole
 
     def pending_work(self) -> dict[str, str]:
         """The first unfinished operation of each group that has one, by the group's name. Can
@@ -146,9 +144,17 @@ class Records:
             entries += _entries(functools.partial(_dump, backend), only_active=True)
         pending: dict[str, str] = {}
         for entry in entries:
-            if self._is_current(entry) and entry["state"] != "completed":
+            if self.is_current(entry) and entry["state"] != "completed":
                 pending.setdefault(entry["process_group"][0], entry.get("profiling_name", ""))
         return pending
+
+
+def partners_of(name: str) -> set[int]:
+    """The ranks in a group that are on record as this one's peers in a send or a receive. Can block
+    for ever."""
+    own = (entry for entry in Records().history(nccl=True)[0] if entry["process_group"][0] == name)
+    found = (PEER.search(str(entry.get("profiling_name", ""))) for entry in own)
+    return {int(match[2]) for match in found if match}
 
 
 def _gloo_workers_are_idle() -> bool:
@@ -162,7 +168,7 @@ def _gloo_workers_are_idle() -> bool:
     return bool(workers) and all(map(is_idle, workers))
 
 
-def _active_gloo() -> tuple[list[Entry], bool]:
+def active_gloo() -> tuple[list[Entry], bool]:
     """The pending entries, and whether anything is being recorded."""
     try:
         dump = json.loads(_gloo_dump(True))
@@ -178,7 +184,7 @@ def _active_gloo() -> tuple[list[Entry], bool]:
 
 def pending_gloo_collectives() -> set[str]:
     """The names of the groups that have one."""
-    return {entry["process_group"][0] for entry in _active_gloo()[0] if not entry["is_p2p"]}
+    return {entry["process_group"][0] for entry in active_gloo()[0] if not entry["is_p2p"]}
 
 
 def unrecorded_gloo_sends(targets: Sequence[Target]) -> set[str]:
@@ -202,7 +208,7 @@ def idle_gloo_groups(targets: Sequence[Target]) -> set[str]:
 
     A send or a receive counts until it has been waited for. Not every version records them.
     """
-    pending, recording = _active_gloo()
+    pending, recording = active_gloo()
     busy = {entry["process_group"][0] for entry in pending}
     return {
         target.key
@@ -228,7 +234,15 @@ def collectives_started(target: Target) -> int | None:
 
 def recorded_error(target: Target) -> str | None:
     """The name of the error that torch's watchdog last saw on the group, if it saw one."""
-    for kind, backend in target.backends:
+    return _error_among(target.backends)
+
+
+def recorded_error_of(group: registries.Group) -> str | None:
+    return _error_among([(Kind.of(backend), backend) for backend in registries.backends_of(group)])
+
+
+def _error_among(backends: list[tuple[Kind, registries.Backend]]) -> str | None:
+    for kind, backend in backends:
         if kind.is_nccl and hasattr(backend, "get_error"):
             name = str(backend.get_error().name)
             if name != "SUCCESS":

@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 
 from .. import _core
+from .._base import graphs
 from . import registries
 from .flight_recorder import Records
 from .libraries import gpu_library
@@ -41,7 +42,7 @@ def _may_send(records: Records, target: Target) -> bool:
 def revocable(records: Records, targets: Sequence[Target]) -> list[int] | None:
     """The handles of all their NCCL backends. None if one of them needs torch's own abort to stop
     its work. Can block for ever."""
-    mark = _core.WorkMark.record()
+    mark = graphs.mark_work()
     is_idle, handles = mark is not None and mark.wait(0) == 0, []
     for target in targets:
         for kind, backend in target.backends:

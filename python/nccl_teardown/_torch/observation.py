@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import math
-import re
 import threading
 import time
 from collections import Counter, defaultdict
@@ -17,10 +16,9 @@ from .._base import threads
 from .._base.ranks import pack
 from .._diagnosis.evidence import ALL, GroupState, Operation
 from . import registries
-from .flight_recorder import Entry, Records
+from .flight_recorder import PEER, Entry, Records
 from .target import Kind, Target, key_of
 
-_PEER = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
 _RECENT, _PENDING, _PEERS = 3, 8, 16  # How many of each are kept for a group.
 _MAKE_GROUPS = ("init_process_group", "new_group")
 _DDP_SETUP, _LOADER = "torch.distributed.utils", "torch.utils.data.dataloader"
@@ -43,7 +41,7 @@ def _operation(
     entry: Entry, in_order: Sequence[int], kind: Kind, number: int, now: int
 ) -> Operation:
     name, peer = str(entry.get("profiling_name", "")).partition(":")[2], -1
-    if match := _PEER.match(name):
+    if match := PEER.match(name):
         index = int(match[2])
         name, number, peer = match[1], 0, in_order[index] if index < len(in_order) else -1
     done = entry["retired"] if kind is Kind.GLOO else entry["state"] == "completed"
@@ -86,14 +84,6 @@ def _state(
     kept += [op for op in operations if not op.done][:_PENDING]
     known = rows if whole and len(rows) <= _PEERS else None
     return group._replace(started=started, operations=tuple(kept), traffic=known)
-
-
-def partners_of(name: str) -> set[int]:
-    """The ranks in a group that are on record as this one's peers in a send or a receive. Can block
-    for ever."""
-    own = (entry for entry in Records().history(nccl=True)[0] if entry["process_group"][0] == name)
-    found = (_PEER.search(str(entry.get("profiling_name", ""))) for entry in own)
-    return {int(match[2]) for match in found if match}
 
 
 def group_states(

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
-from collections.abc import Callable
 
 from .. import _core
 from . import flight_recorder, registries
@@ -72,25 +70,3 @@ class Probes:
             natives = [_core.TorchBackend.of(gpu_library(), backend) for backend in classic]
             known = self._known[group] = kinds, [native for native in natives if native]
         return Probe(group, *known)
-
-
-def _cuda() -> object:
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    return cuda if cuda is not None and cuda.is_initialized() else None
-
-
-def is_stream(value: object) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].cuda.Stream)
-
-
-def is_capturing() -> bool:
-    """Whether the calling thread's stream is capturing a CUDA graph."""
-    return _cuda() is not None and bool(sys.modules["torch"].cuda.is_current_stream_capturing())
-
-
-def mark_current_stream() -> Callable[[], bool]:
-    """Returns what tells whether the work that is on that stream now has finished."""
-    if _cuda() is None:
-        return lambda: True
-    event = sys.modules["torch"].cuda.current_stream().record_event()
-    return lambda: bool(event.query())

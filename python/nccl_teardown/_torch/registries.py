@@ -140,6 +140,11 @@ def records_gloo_sends() -> bool:
     return hasattr(native(), "_dump_fr_trace_file")
 
 
+def has_recorder(group: Group) -> bool:
+    """Whether that hook is on this group. Only the groups that torch has made get it."""
+    return group in getattr(c10d()._world, "pg_flight_recorder_hooks", ())
+
+
 def description_of(group: Group) -> str:
     """A DeviceMesh describes each of its groups by its dimension."""
     return described_as(str(getattr(group, "group_desc", "") or ""))

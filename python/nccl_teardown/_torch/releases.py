@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._base import timing
+from .._base import graphs, timing
 from .._base.clock import Clock, Latch
 from .._errors import TeardownError
-from . import calls, graphs, registries, slots, stand_in, stores
+from . import calls, registries, slots, stand_in, stores
 from .blueprint import Blueprint, Identity
 from .registries import Backend, Group, Store, c10d, native
 from .stand_in import Refusal

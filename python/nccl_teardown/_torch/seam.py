@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
+from types import FrameType
+from typing import TYPE_CHECKING, Any
 
 from .. import _core
-from .._diagnosis.evidence import GroupState
+from .._base import graphs
 from . import (
     attachment,
     calls,
     devices,
     flight_recorder,
     gloo,
-    graphs,
     handles,
     meshes,
     nccl,
-    observation,
     probe,
     registries,
     stock_peers,
 )
+from .backlog import Backlog, Backlogs
+from .captures import Captures
 from .registries import Group
 from .releases import Releases
 from .stores import (
@@ -35,9 +37,12 @@ from .stores import (
 from .target import Target
 from .watchdogs import Watchdogs
 
+if TYPE_CHECKING:
+    from .._diagnosis.evidence import GroupState
+
 
 class Torch:
-    """The Process owns it. Each function's own docstring says whether it can block."""
+    """The Context owns it. Each function's own docstring says whether it can block."""
 
     world = staticmethod(registries.world)
     groups = staticmethod(registries.groups)
@@ -47,6 +52,7 @@ class Torch:
     is_group = staticmethod(registries.is_group)
     is_backend = staticmethod(registries.is_backend)
     is_registered = staticmethod(registries.is_registered)
+    was_unregistered = staticmethod(registries.was_unregistered)
     owner_of = staticmethod(registries.owner_of)
     backends_of = staticmethod(registries.backends_of)
     ranks_of = staticmethod(registries.ranks_of)
@@ -80,15 +86,14 @@ class Torch:
     try_to_bind = staticmethod(devices.try_to_bind)
     bind_for_reading = staticmethod(devices.bind_for_reading)
     synchronize = staticmethod(devices.synchronize_all)
-    mark_work = staticmethod(_core.WorkMark.record)
-    mark_current_stream = staticmethod(probe.mark_current_stream)
-    is_stream = staticmethod(probe.is_stream)
-    is_capturing = staticmethod(probe.is_capturing)
+    mark_work = staticmethod(graphs.mark_work)
+    is_capturing = staticmethod(graphs.this_thread_is_capturing)
     device_is_dead = staticmethod(devices.is_dead)
     free_bytes = staticmethod(devices.free_bytes)
     was_aborted = staticmethod(flight_recorder.was_aborted)
     has_sleeping_watchdog = staticmethod(flight_recorder.has_sleeping_watchdog)
     recorded_error = staticmethod(flight_recorder.recorded_error)
+    recorded_error_of = staticmethod(flight_recorder.recorded_error_of)
     collectives_started = staticmethod(flight_recorder.collectives_started)
     finished_counts = staticmethod(flight_recorder.finished_counts)
     stillness = staticmethod(flight_recorder.stillness)
@@ -96,7 +101,6 @@ class Torch:
     pending_gloo_collectives = staticmethod(flight_recorder.pending_gloo_collectives)
     unrecorded_gloo_sends = staticmethod(flight_recorder.unrecorded_gloo_sends)
     idle_gloo_groups = staticmethod(flight_recorder.idle_gloo_groups)
-    call_in = staticmethod(observation.call_in)
     has_captured_graphs = staticmethod(graphs.any_captured)
     live_graphs = staticmethod(graphs.live)
 
@@ -122,7 +126,9 @@ class Torch:
         # Held while torch's C++ log level, which is one for the process, is changed.
         self.log_level_lock = threading.Lock()
         self.watchdogs, self.records = Watchdogs(), flight_recorder.Records()
-        self.probe, self.captures = probe.Probes(), graphs.Captures()
+        self.probe = probe.Probes()
+        self.captures = Captures()
+        self._backlogs = Backlogs(self.records, self.captures)
         self.releases, self._current_device = Releases(), devices.CurrentDevice()
 
     def target_of(self, group: Group, mode: str) -> Target:
@@ -133,8 +139,19 @@ class Torch:
         return registries.forget(groups, whole_world=whole_world)
 
     def put_aside(self, target: Target) -> list[object]:
-        self.probe.forget(target.group)
+        self.forget_backends(target.group)
         return self.releases.put_aside(target)
+
+    def forget_backends(self, group: Group) -> None:
+        """Call before it gets others."""
+        self.probe.forget(group)
+        self._backlogs.forget(group)
+
+    def is_released(self, group: Group) -> bool:
+        return self.releases.is_released(group)
+
+    def backlog_of(self, groups: list[Group]) -> Backlog:
+        return self._backlogs.of(groups)
 
     def current_device(self, training_device: int | None = None) -> int | None:
         return self._current_device(training_device)
@@ -145,7 +162,16 @@ class Torch:
     def revocable(self, targets: Sequence[Target]) -> list[int] | None:
         return handles.revocable(self.records, targets)
 
+    # These two are for the diagnosis, which is loaded only on trouble.
+
+    def call_in(self, frames: Sequence[FrameType], targets: Sequence[Target]) -> dict[str, Any]:
+        from . import observation
+
+        return observation.call_in(frames, targets)
+
     def group_states(
         self, targets: Sequence[Target], idle: bool, gloo_before: int | None
     ) -> tuple[list[GroupState], bool]:
+        from . import observation
+
         return observation.group_states(self.records, targets, idle=idle, gloo_before=gloo_before)

@@ -44,6 +44,10 @@ def would_kill() -> bool:
     return not catches and _setting("NCCL_ASYNC_ERROR_HANDLING", "3") in ("1", "3")
 
 
+def aborts_before_it_kills() -> bool:
+    return _setting("NCCL_ASYNC_ERROR_HANDLING", "3") == "1"
+
+
 def _longest_silence() -> float:
     """By when that monitor would have seen that the watchdog is stuck: after two of its looks. 0 if
     it would not, or if we cannot do so in its place."""
@@ -149,6 +153,7 @@ def _last_dump(rank: int) -> float:
 class Watchdogs:
     """The seam owns it. It remembers which groups were made quiet. Any thread may call."""
 
+    aborts_before_it_kills = staticmethod(aborts_before_it_kills)
     last_dump = staticmethod(_last_dump)
     feed = staticmethod(_core.feed_watchdog)
 

@@ -19,7 +19,17 @@ from .._base.clock import Deadline
 from .._base.stop import Cause, StopSignal
 from .._context import Context
 from .._diagnosis import errors
-from .._diagnosis.evidence import CAUSE, ENDING, LOST_WORK, SIGNAL, TIMEOUT, TRAINING, Evidence
+from .._diagnosis.evidence import (
+    CAUSE,
+    ENDING,
+    FINISHED,
+    LOST_WORK,
+    SAVING,
+    SIGNAL,
+    TIMEOUT,
+    TRAINING,
+    Evidence,
+)
 from .._errors import describe, traceback_of
 from .._report import Diagnosis, Reason
 from .._torch.calls import Activity
@@ -40,6 +50,14 @@ def cause_of(context: Context, rank: int, error: BaseException, text: str = "") 
             return dataclasses.replace(cause, operation=place, origin=context.system.origin())
         return dataclasses.replace(cause, timed_out=kind == TIMEOUT)
     return cause
+
+
+def _phase_of(local: LocalRank) -> str:
+    if running := local.teardowns.running:
+        return FINISHED if any(t.whole_world and not t.has_error for t in running) else ENDING
+    if local.teardowns.have_ended_world:
+        return FINISHED
+    return SAVING if local.is_saving else TRAINING
 
 
 def _before_signal(frames: list[tuple[FrameType, int]]) -> list[tuple[FrameType, int]]:
@@ -183,7 +201,7 @@ class EvidenceTaker:
         found: dict[str, Any] = {"origin": self._context.system.origin()}
         found["has_world"] = local.has_world or local.teardowns.have_ended_world
         activity = Activity.WORKING
-        if not (brief or self._error) and (is_stall or local.phase() == TRAINING):
+        if not (brief or self._error) and (is_stall or _phase_of(local) == TRAINING):
             progress = self._progress(deadline)
             is_still, activity = progress.still_for > timing.LOOK, progress.activity
             found |= {"is_still": is_still, "is_waiting": progress.is_waiting}
@@ -198,7 +216,7 @@ class EvidenceTaker:
                 local.training_thread(), daemons=True
             )
         found |= self._of_thread(is_stall=is_stall) | local.facts
-        if (phase := local.phase()) != TRAINING:
+        if (phase := _phase_of(local)) != TRAINING:
             found["phase"] = phase
         if self._error:
             found |= {"phase": TRAINING} | self._error

@@ -12,7 +12,6 @@ from .._base import timing
 from .._base.background_call import BackgroundCall
 from .._base.clock import Clock, Latch
 from .._context import Context
-from .._diagnosis.evidence import ENDING, FINISHED, SAVING, TRAINING
 from .._report import Report
 from .._torch.registries import Group
 from .._torch.target import Target
@@ -141,9 +140,3 @@ class LocalRank:
         if self._trainer is None or self._trainer[0] is self._system.current_thread():
             return self._torch.current_device()
         return self._torch.current_device(self._trainer[1])
-
-    def phase(self) -> str:
-        log, running = self.teardowns, self.teardowns.running
-        if running:
-            return FINISHED if any(t.whole_world and not t.has_error for t in running) else ENDING
-        return FINISHED if log.have_ended_world else SAVING if self.is_saving else TRAINING

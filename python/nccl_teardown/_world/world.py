@@ -6,13 +6,13 @@ import contextlib
 import sys
 import weakref
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from .._base import interpreter, timing
 from .._base.background_call import BackgroundCall
 from .._base.clock import Latch
 from .._base.stop import Cause, StopSignal
 from .._context import Context
-from .._diagnosis.analysis import Finding
 from .._errors import PeerFailedError, TeardownError
 from .._report import DiagnosisKind, Reason
 from .._store.handover import Handover
@@ -20,14 +20,17 @@ from .._store.messages import Action
 from .._store.monitor import as_error
 from .._store.peers import Peers
 from .._torch.registries import Group
-from .evidence import EvidenceTaker
-from .inquiries import Inquiries
 from .progress import awaits_peer
 from .rank import LocalRank
 
+if TYPE_CHECKING:
+    from .._diagnosis.analysis import Finding
+    from .evidence import EvidenceTaker
+    from .inquiries import Inquiries
+
 
 class World:
-    """The Process owns it. Any thread may call, and so may a signal handler.
+    """`Worlds` owns it. Any thread may call, and so may a signal handler.
 
     It does not keep torch's group alive, and making one starts nothing.
     """
@@ -51,9 +54,29 @@ class World:
                 context, handover, store, self.stop, self.usable, self.rank, self.size
             )
         self.departure = self.peers.monitor.departure if self.peers else Latch[Cause]()
-        self.evidence = EvidenceTaker(context, self.local, self.stop)
-        self.inquiries = Inquiries(context, self.evidence, self.peers, self.rank)
+        self._inquiries: Latch[Inquiries] = Latch()
         self._group, self._guarded = weakref.ref(group, self._group_died), False
+
+    # The diagnosis, which is loaded only when somebody needs it.
+
+    @property
+    def has_diagnosis_loaded(self) -> bool:
+        return self._inquiries.is_set
+
+    @property
+    def inquiries(self) -> Inquiries:
+        if not self._inquiries.is_set:
+            from .evidence import EvidenceTaker
+            from .inquiries import Inquiries
+
+            evidence = EvidenceTaker(self._context, self.local, self.stop)
+            self._inquiries.set(Inquiries(self._context, evidence, self.peers, self.rank))
+        assert self._inquiries.value is not None
+        return self._inquiries.value
+
+    @property
+    def evidence(self) -> EvidenceTaker:
+        return self.inquiries.evidence
 
     # The monitor.
 

@@ -10,12 +10,12 @@ from nccl_teardown._context import Context
 from nccl_teardown._errors import exit_code
 from nccl_teardown._job.attachment import install_with, world_changed
 from nccl_teardown._job.current import assemble
-from nccl_teardown._job.ending import end_for_caller
 from nccl_teardown._job.job import Job
 from nccl_teardown._job.options import Options
 from nccl_teardown._job.runner import Lifetime
 from nccl_teardown._job.save import Save
 from nccl_teardown._job.saving import add_save
+from nccl_teardown._teardown.ending import end_for_caller
 from nccl_teardown._teardown.request import Request
 
 from .fakes import FakeSystem, FakeTorch, nothing

@@ -10,13 +10,12 @@ from .._base.background_call import BackgroundCall
 from .._base.clock import Deadline, Latch
 from .._base.stop import Cause, StopSignal
 from .._communicators import ras
-from .._communicators.closing import Closing
-from .._communicators.communicator import Communicator
+from .._communicators.handle import Closing, RawHandle
 from .._context import Context
 from .._errors import describe
 from .._report import Reason, Report
 from .._store.finished import FinishedRank
-from .request import Request, still_running
+from .._teardown.request import Request, still_running
 
 _LEFT_OPEN = Cause(Reason.REQUESTED, "it was open at the end of the job")
 _IN_THE_WAY = Cause(Reason.GRACE_EXPIRED, "the device's work did not finish at the world's end")
@@ -29,14 +28,14 @@ class Sweep:
     Nothing is aborted while a hook that was given up is running, since it would go on with garbage.
     """
 
-    def __init__(self, context: Context, request: Request, own: list[Communicator]) -> None:
+    def __init__(self, context: Context, request: Request, own: list[RawHandle]) -> None:
         self._clock, self._torch, self._overran = context.clock, context.torch, request.overran
-        self._all: list[Communicator] = context.communicators.usable()
+        self._all: list[RawHandle] = context.communicators.usable()
         self._own = [comm for comm in own if comm in self._all]
         self._error = (
             None if request.error is None else Cause(Reason.ERROR, describe(request.error))
         )
-        self._closings: dict[Communicator, Closing] = {}
+        self._closings: dict[RawHandle, Closing] = {}
         self._asked: BackgroundCall[bool] | None = None
         self._next_question = self._clock.after(timing.STANDSTILL)
         self._idle: BackgroundCall[bool] | None = None
@@ -48,14 +47,14 @@ class Sweep:
         if self._idle is None:
             everything = self._all
             self._idle = BackgroundCall(
-                self._clock, "drain", lambda: all(comm._synchronize() for comm in everything)
+                self._clock, "drain", lambda: all(comm.native.synchronize() for comm in everything)
             )
         return self._idle.ended
 
-    def _abort(self, communicators: list[Communicator], cause: Cause) -> None:
+    def _abort(self, communicators: list[RawHandle], cause: Cause) -> None:
         for comm in () if still_running(self._overran) else communicators:
-            if comm not in self._closings and comm._is_usable():
-                self._closings[comm] = comm._abort_for(cause)
+            if comm not in self._closings and comm.pointer():
+                self._closings[comm] = comm.abort_for(cause)
 
     def has_work(self) -> bool:
         return not self._clock.after(timing.IDLE_DEVICE).wait(self._device_is_idle())
