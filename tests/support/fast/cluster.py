@@ -98,7 +98,7 @@ class Rank:
     def destroy_process_group(self, group=None, *, timeout=30, hooks=0, **options):
         request = Request.checked(self.torch, group, timeout=timeout, **options)
         with self._timed(timing.worst_destroy(timeout, request.peer_timeout or 0, hooks)):
-            self.reports.append(end_for_caller(self.process, request).report)
+            self.reports.append(end_for_caller(self.process.worlds, request).report)
         return self.reports[-1]
 
     def install(self, **options):
