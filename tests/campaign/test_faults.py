@@ -60,7 +60,7 @@ def main(
 ):
     import concurrent.futures
 
-    from nccl_teardown._job import ending
+    from nccl_teardown._teardown import ending
     from nccl_teardown._teardown.teardown import GroupTeardown
 
     address = ("127.0.0.1", int(os.environ["MASTER_PORT"]))
