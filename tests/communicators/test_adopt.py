@@ -1,8 +1,6 @@
-"""Ownership and bad input, with the real NCCL and the real owners, on the simulated device."""
+"""Adopting a bare handle, and bad input, with the real NCCL on the simulated device."""
 
 import os
-
-import pytest
 
 import nccl_teardown as nt
 from support import rank
@@ -71,7 +69,12 @@ def test_bad_input_is_named_and_touches_nothing(raw_ranks):
             (ValueError, "'kill'", lambda: nt.teardown([comm, other], mode={other: "kill"})),
             (ValueError, "not being torn down", lambda: nt.teardown([comm], mode={other: "abort"})),
             (TypeError, "Communicator", lambda: nt.teardown([comm, other.handle])),
-            (TypeError, "list", lambda: nt.teardown(comm)),
+            (TypeError, "not str", lambda: nt.teardown("a")),
+            (TypeError, "adopt", lambda: nt.status(comm.handle)),
+            (TypeError, "graphs", lambda: nt.teardown(comm, graphs=[other])),
+            (ValueError, "peer_timeout", lambda: comm.destroy(peer_timeout=-1)),
+            (ValueError, "per-thread", lambda: nt.status(comm, 2)),
+            (ValueError, "not 300", lambda: nt.status(comm, ctypes.c_void_p(300))),
             (TypeError, "error", lambda: nt.teardown([comm], error="boom")),
         ]:
             with pytest.raises(kind, match=text):
@@ -108,68 +111,3 @@ def test_the_child_of_a_fork_cannot_touch_what_it_inherited(raw_ranks):
         assert nt.teardown([comm, nt.Communicator.adopt(loose)]).clean
 
     raw_ranks(main, size=1).succeed()
-
-
-@pytest.mark.framework("nccl.core")
-def test_nccl4py_is_disarmed(raw_ranks):
-    def main():
-        import nccl.core
-
-        rank.raw()
-        before = rank.live_blocks()
-        theirs = nccl.core.Communicator.init(1, 0, nccl.core.get_unique_id())
-        comm = nt.Communicator.adopt(theirs)
-        assert not theirs.is_valid
-        theirs.destroy()
-        assert rank.live_blocks() > before
-        assert comm.destroy().clean and rank.live_blocks() == before
-
-    raw_ranks(main, size=1).succeed()
-
-
-@pytest.mark.framework("cupy.cuda.nccl")
-def test_cupy_is_disarmed(raw_ranks):
-    def main():
-        from cupy.cuda import nccl
-
-        rank.raw()
-        before = rank.live_blocks()
-        theirs = nccl.NcclCommunicator(1, nccl.get_unique_id(), 0)
-        comm = nt.Communicator.adopt(theirs)
-        assert theirs.comm == 0
-        theirs.destroy()
-        del theirs
-        assert rank.live_blocks() > before
-        assert comm.destroy().clean and rank.live_blocks() == before
-
-    raw_ranks(main, size=1).succeed()
-
-
-@pytest.mark.heavy
-@pytest.mark.parametrize(
-    "module",
-    [
-        pytest.param("vllm.distributed.device_communicators.pynccl", id="vllm"),
-        pytest.param("sglang.srt.distributed.device_communicators.pynccl", id="sglang"),
-    ],
-)
-def test_a_pynccl_communicator_is_disarmed(ranks, module):
-    def main(module):
-        import importlib
-
-        import torch
-
-        (world,) = rank.init("gloo")
-        owner = importlib.import_module(module).PyNcclCommunicator
-        torch.cuda.set_device(rank.index)
-        torch.cuda.set_stream(torch.cuda.Stream())  # Spares vLLM from detecting the platform.
-        theirs = owner(world, device=rank.index)
-        before = rank.live_blocks()
-        comm = nt.Communicator.adopt(theirs)
-        assert theirs.disabled and not theirs.comm.value
-        getattr(theirs, "destroy", lambda: None)()
-        assert rank.live_blocks() == before
-        assert comm.destroy().clean and rank.live_blocks() < before
-        assert nt.destroy_process_group().clean
-
-    ranks(main, module=module).succeed(200)

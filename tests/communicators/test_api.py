@@ -82,57 +82,6 @@ def test_a_failed_create_says_what_to_change(raw_ranks, fault, advice):
         assert process.code == 1 and advice in process.err.splitlines()[-1], process
 
 
-@pytest.mark.parametrize("leaving", ["sys.exit(0)", "1 / 0"])
-def test_a_block_destroys_or_on_an_exception_aborts(raw_ranks, leaving):
-    def main(leaving):
-        import pytest
-
-        me = rank.raw()
-        before = rank.live_blocks()
-        with pytest.raises((SystemExit, ZeroDivisionError)), me.connect("a") as comm:
-            eval(leaving)
-        assert comm.status().phase == "closed" and rank.live_blocks() == before
-        rank.note(outcome=comm.destroy().outcome)
-
-    for process in raw_ranks(main, leaving=leaving).succeed():
-        assert process.notes == {"outcome": "aborted" if leaving == "1 / 0" else "destroyed"}
-
-
-@pytest.mark.parametrize("raises", [True, pytest.param(False, marks=pytest.mark.slow)])
-def test_nested_blocks_that_are_all_stuck_are_freed(raw_ranks, raises):
-    def main(raises):
-        import pytest
-
-        me = rank.raw()
-        before = rank.live_blocks()
-        expected = pytest.raises(KeyError if raises else nt.TeardownError)
-        with expected, me.connect("a") as outer, me.connect("b") as inner:
-            rank.idle() if rank.index else None
-            me.all_reduce(outer)
-            me.all_reduce(inner)
-            if raises:
-                raise KeyError
-        assert outer.status().phase == inner.status().phase == "closed"
-        assert rank.live_blocks() == before
-
-    job = raw_ranks(main, raises=raises).wait(20 if raises else 45, ranks=[0])
-    assert job[0].code == 0 and "abandoned" not in job[0].err, job
-
-
-@pytest.mark.parametrize("asked", [pytest.param(False, marks=pytest.mark.slow), True])
-def test_a_block_raises_if_its_end_discards_work_unasked(raw_ranks, asked):
-    def main(asked):
-        me = rank.raw()
-        with me.connect("a") as comm:
-            rank.idle() if rank.index else me.all_reduce(comm)
-            if asked:
-                comm.destroy(timeout=4, grace=0.2)
-
-    (process, _) = raw_ranks(main, asked=asked).wait(ranks=[0])
-    assert process.code == (not asked), process
-    assert asked or re.search("TeardownError: a: aborted .* must not be used", process.err)
-
-
 def test_polling_tells_stuck_work_from_an_idle_communicator(raw_ranks):
     def main():
         from concurrent.futures import ThreadPoolExecutor

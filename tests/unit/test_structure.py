@@ -87,7 +87,7 @@ def test_no_wait_has_a_number_of_its_own():
     assert {name: found for name, text in SOURCES.items() if (found := bare_durations(text))} == {}
 
 
-def test_only_the_process_its_context_and_a_cache_are_ever_rebound():
+def test_only_a_cache_and_what_a_fork_replaces_are_ever_rebound():
     rebound = [
         name
         for text in SOURCES.values()
@@ -95,7 +95,7 @@ def test_only_the_process_its_context_and_a_cache_are_ever_rebound():
         if isinstance(node, ast.Global)
         for name in node.names
     ]
-    assert sorted(rebound) == ["_context", "_default", "_process"]
+    assert sorted(rebound) == ["_context", "_default", "_process", "_worlds"]
 
 
 def test_only_exit_ends_the_process():

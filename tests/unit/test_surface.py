@@ -71,6 +71,8 @@ def test_importing_starts_and_loads_nothing():
 import atexit, logging, os, signal, sys
 handlers = atexit._ncallbacks()
 import nccl_teardown
+assert [name for name in sys.modules if "nccl_teardown." in name] == []
+[getattr(nccl_teardown, name) for name in nccl_teardown.__all__]
 assert "torch" not in sys.modules and atexit._ncallbacks() == handlers
 assert len(os.listdir("/proc/self/task")) == 1 and signal.getsignal(15) is signal.SIG_DFL
 maps = open("/proc/self/maps").read()
