@@ -1,97 +1,133 @@
-"""A data-parallel trainer on raw NCCL communicators, with no process group.
+"""A trainer on nccl4py's communicators, with tensor and data parallelism and no process group.
 
-torchrun --nproc-per-node 2 examples/raw_trainer.py [--stuck metrics | --stuck gradients]
+    pip install nccl4py
+    torchrun --nproc-per-node 4 examples/raw_trainer.py [--fault stall | --fault kill]
 
-With --stuck, the last rank leaves out one all-reduce. Training goes on without its metrics, but
-fails without its gradients.
+nccl4py runs the collectives, `nt.status` watches them, and one `nt.teardown` frees both
+communicators however training ends. Ranks 0 and 1 each hold half of the model, and ranks 2 and 3
+are a replica of them. With --fault, the last rank stalls or is killed in step 3.
 """
 
 import argparse
-import ctypes
 import os
+import signal
+import sys
 import time
 from datetime import timedelta
 
+import nccl.core as nccl
 import torch
 import torch.distributed as dist
 
 import nccl_teardown as nt
 
-STEPS, STUCK_SECONDS = 5, 5  # A real job needs a limit that is longer than its slowest step.
-FLOAT32, SUM = 7, 0
-
-parser = argparse.ArgumentParser()
-parser.add_argument("--stuck", choices=["metrics", "gradients"])
-stuck = parser.parse_args().stuck
-
-torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=60)))
-nccl = ctypes.CDLL("libnccl.so.2")  # The copy that torch has loaded.
+TP_SIZE = 2
+STEPS = 5
+FAULTY_STEP = 3
+START_TIMEOUT = 60  # For joining, and for the first step, in which NCCL connects its peers.
 
 
-def create(name: str) -> nt.Communicator:
-    if rank == 0:
-        store.set(name, nt.unique_id())
-    return nt.Communicator.create(store.get(name), rank, size, name=name)
+def join(store: dist.Store, name: str, members: range, rank: int) -> nccl.Communicator:
+    """Returns before the peers have joined. It is non-blocking, so that no call on it can hang."""
+    key = f"{name}/{members[0]}"
+    if rank == members[0]:
+        store.set(key, bytes(nccl.get_unique_id()))
+    unique_id = nccl.UniqueId.from_bytes(store.get(key))
+    config = nccl.NCCLConfig(blocking=False)
+    comm = nccl.Communicator.init(len(members), members.index(rank), unique_id, config)
+    nt.Communicator.adopt(comm, name=name)  # Optional: it gives the report a name to use.
+    return comm
 
 
-def all_reduce(comm: nt.Communicator, tensor: torch.Tensor, step: int) -> None:
-    if comm.name == stuck and comm.rank == comm.size - 1 and step == STEPS - 1:
-        return
-    streams[comm].wait_stream(torch.cuda.current_stream())
-    tensor.record_stream(streams[comm])
-    data, handle, stream = map(
-        ctypes.c_void_p, (tensor.data_ptr(), comm.handle, streams[comm].cuda_stream)
-    )
-    count = ctypes.c_size_t(tensor.numel())
-    result = nt.NcclResult(nccl.ncclAllReduce(data, data, count, FLOAT32, SUM, handle, stream))
-    if result.is_error:
-        raise nt.NcclError("ncclAllReduce failed", result)
-    comm.wait_ready(timeout=60)  # A non-blocking call has enqueued its work only after this.
-
-
-def wait(comm: nt.Communicator) -> bool:
-    """The polling loop. False if the work is stuck, or NCCL has an error."""
-    while not comm.status().error.is_error:
-        seconds = comm.busy_for(streams[comm])
-        if seconds == 0 or seconds > STUCK_SECONDS:
-            return seconds == 0
+def wait(comm: nccl.Communicator, what: str, timeout: float) -> None:
+    """The polling loop. Unlike a synchronize, it ends if a peer never comes."""
+    while True:
+        status = nt.status(comm, torch.cuda.current_stream())
+        if status.error.is_error or status.busy_for is None:
+            raise RuntimeError(f"{what} failed: {status.message or status}")
+        if status.busy_for == 0:
+            return
+        if status.busy_for > timeout:
+            raise TimeoutError(f"{what} is unfinished after {timeout:g} s")
         time.sleep(0.001)
-    return False
 
 
-def train() -> None:
-    torch.manual_seed(0)  # The same weights on every rank, and then different data.
-    model = torch.nn.Linear(16, 1, bias=False, device="cuda")
-    torch.manual_seed(1 + rank)
+def all_reduce(comm: nccl.Communicator, tensor: torch.Tensor, what: str, timeout: float) -> None:
+    """Sums in place. Waiting each time costs overlap, but no unfinished sum is ever used."""
+    comm.allreduce(tensor, tensor, nccl.SUM, stream=torch.cuda.current_stream().cuda_stream)
+    wait(comm, f"the all-reduce of {what}", timeout)
+
+
+def train(
+    tp: nccl.Communicator, dp: nccl.Communicator, fault: str | None, step_timeout: float
+) -> None:
+    # Each tensor-parallel rank has its own share of an MLP's hidden units.
+    torch.manual_seed(tp.rank)
+    shard = torch.nn.Sequential(
+        torch.nn.Linear(16, 64 // TP_SIZE, device="cuda"),
+        torch.nn.ReLU(),
+        torch.nn.Linear(64 // TP_SIZE, 1, bias=False, device="cuda"),
+    )
+    torch.manual_seed(TP_SIZE + dp.rank)  # Each replica has its own data.
+
     for step in range(STEPS):
+        if step == FAULTY_STEP and fault == "stall":
+            time.sleep(10 * step_timeout)
+        if step == FAULTY_STEP and fault == "kill":
+            signal.raise_signal(signal.SIGKILL)
+        timeout = START_TIMEOUT if step == 0 else step_timeout
+
         batch = torch.randn(8, 16, device="cuda")
-        loss = (model(batch) - batch.sum(1, keepdim=True)).square().mean()
-        (gradient,) = torch.autograd.grad(loss, model.weight)
-        all_reduce(gradients, gradient, step)
-        if not wait(gradients):
-            raise RuntimeError(f"the gradients of step {step} did not arrive")
-        with torch.no_grad():
-            model.weight -= 0.1 / size * gradient
-        all_reduce(metrics, loss.detach(), step)
-    print(f"rank {rank} trained for {STEPS} steps")
+        partial_output = shard(batch)
+        output = partial_output.detach().clone()
+        all_reduce(tp, output, f"step {step}'s outputs", timeout)
+
+        residual = output - batch.sum(1, keepdim=True)
+        partial_output.backward(2 * residual / len(batch))  # The mean squared error's gradient.
+        for weight in shard.parameters():
+            all_reduce(dp, weight.grad, f"step {step}'s gradients", timeout)
+            weight.detach().sub_(weight.grad, alpha=0.01 / dp.nranks)
+        shard.zero_grad()
 
 
-gradients, metrics = create("gradients"), create("metrics")
-streams = {gradients: torch.cuda.Stream(), metrics: torch.cuda.Stream()}
-failure, modes = None, {}
-try:
-    for comm in streams:
-        comm.wait_ready(timeout=60)
-    train()
-    # Nothing depends on the last metrics, so each rank may discard them, and need not fail.
-    wait(metrics)
-    modes = {gradients: "destroy", metrics: "abort"}
-except BaseException as error:
-    failure = error  # With that, the default mode aborts both.
-    raise
-finally:
-    # In one call, since a free waits for all the work on its device.
-    report = nt.teardown([gradients, metrics], timeout=30, mode=modes, error=failure)
-    print(*report.results, sep="\n")
-report.raise_for_status()
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--fault", choices=["stall", "kill"])
+    parser.add_argument("--timeout", type=float, default=10, help="seconds for one collective")
+    options = parser.parse_args()
+
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=START_TIMEOUT)))
+    if size % TP_SIZE:
+        parser.error(f"the number of ranks must be a multiple of {TP_SIZE}, not {size}")
+    fault = options.fault if rank == size - 1 else None
+    tp_rank = rank % TP_SIZE
+    groups = {
+        "tp": range(rank - tp_rank, rank - tp_rank + TP_SIZE),
+        "dp": range(tp_rank, size, TP_SIZE),
+    }
+
+    # When a rank fails, torchrun sends the others SIGTERM, which would skip the `finally`.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    comms = {}
+    failure = None
+    try:
+        for name, members in groups.items():
+            comms[name] = join(store, name, members, rank)
+            wait(comms[name], f"joining {name}", START_TIMEOUT)
+        train(comms["tp"], comms["dp"], fault, options.timeout)
+        print(f"rank {rank} trained for {STEPS} steps")
+    except BaseException as error:
+        failure = error
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The teardown has a deadline of its own.
+        # In one call, since a free waits for all work on its device. After a failure it aborts.
+        report = nt.teardown(list(comms.values()), timeout=20, error=failure)
+        for result in report.results:
+            print(f"rank {rank}: {result}", flush=True)
+    report.raise_for_status()
+
+
+if __name__ == "__main__":
+    main()

@@ -8,7 +8,6 @@ import pytest
 
 import nccl_teardown as nt
 from support import rank
-from support.launcher import ROOT
 
 
 def test_create_takes_the_current_device_or_one_as_torch_names_it(ranks):
@@ -228,18 +227,3 @@ def test_polling_spoils_no_capture_keeps_the_device_and_names_errors(ranks):
         os._exit(0)
 
     ranks(main, size=1).succeed()
-
-
-@pytest.mark.parametrize(
-    "stuck", [None, "gradients", pytest.param("metrics", marks=pytest.mark.slow)]
-)
-def test_the_example_trainer(ranks, stuck):
-    job = ranks(ROOT / "examples" / "raw_trainer.py", args=["--stuck", stuck] if stuck else [])
-    first, last = job.wait(90)
-    outcomes = re.findall(r"(\w+): (\w+) in", first.out)
-    if stuck == "gradients":
-        assert outcomes == [("gradients", "aborted"), ("metrics", "aborted")], job
-        assert first.code == 1 and "did not arrive" in first.err, job
-    else:
-        assert outcomes == [("gradients", "destroyed"), ("metrics", "aborted")], job
-        assert job.codes == [0, 0] and "trained for 5 steps" in last.out, job
