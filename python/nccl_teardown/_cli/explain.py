@@ -5,7 +5,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import signal
 import sys
 from pathlib import Path
 
@@ -53,6 +52,8 @@ def _explain(parser: argparse.ArgumentParser, options: argparse.Namespace) -> No
             if (folder / ATTEMPTS).is_dir():
                 where = one_line(str(folder / ATTEMPTS))
                 found.problems.append(f"earlier runs are in {where}, and --all lists them")
+    except BrokenPipeError:  # From printing the list, and so no fault of the folder.
+        raise
     except OSError as error:
         parser.error(f"cannot read the folder {str(folder)!r}: {error.strerror}")
     for text in found.problems:
@@ -80,7 +81,6 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--job", metavar="NAME", help="explain the latest run of that job")
     parser.add_argument("folder", metavar="REPORT_DIR", type=Path)
     options = parser.parse_args(arguments)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Ends quietly under `head`, as other tools do.
     with contextlib.suppress(MemoryError):
         _explain(parser, options)
         return 0

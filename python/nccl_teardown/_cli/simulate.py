@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -124,6 +125,7 @@ def main(arguments: list[str]) -> int:
             variables[RANKS_PER_HOST] = str(options.ranks_per_host)
         banner = "nccl-teardown: running on a simulated device, which does next to no arithmetic"
         print(banner, file=sys.stderr, flush=True)
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Or it would inherit Python's SIG_IGN.
         os.execvpe(command[0], command, variables)
     except RuntimeError as error:
         parser.error(str(error))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import signal
 from pathlib import Path
 
 from .._base import identity, timing
@@ -53,7 +52,6 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--pid", type=int, help="a rank of the job, or its launcher")
     options = parser.parse_args(arguments)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Ends quietly under `head`, as other tools do.
     try:
         job = _choose(options.pid)
     except ValueError as error:
