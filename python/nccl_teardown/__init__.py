@@ -6,6 +6,8 @@ the job layer.
 """
 
 import importlib
+import os
+import resource
 from typing import TYPE_CHECKING
 
 from . import _forks  # noqa: F401  A fork can come before the first call.
@@ -73,12 +75,42 @@ _NAMES_BY_MODULE = {
     "_report": "AbortedError Diagnosis HookResult Outcome Reason Report Result",
 }
 
+# All that a teardown, or its diagnosis, imports only when it needs them.
+_LOADED_LATE = (
+    "_calls",
+    "_communicators.diagnosis",
+    "_teardown.ending",
+    "_torch.observation",
+    "_world.inquiries",
+)
+
+
+def _load_teardown() -> None:
+    for module in _LOADED_LATE:
+        importlib.import_module(f"{__name__}.{module}")
+
+
+def _load_teardown_if_out_of_descriptors() -> None:
+    """An import needs a descriptor, and jobs often fail by using them all up. So the limit is
+    lifted for as long as the imports take."""
+    try:
+        os.close(os.open("/", os.O_PATH))
+    except OSError:
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        try:
+            _load_teardown()
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
 # Hidden from type checkers, which would otherwise accept any name.
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         for module, names in _NAMES_BY_MODULE.items():
             if name in names.split():
+                _load_teardown_if_out_of_descriptors()
                 value = getattr(importlib.import_module(f"{__name__}.{module}"), name)
                 globals()[name] = value
                 return value

@@ -12,7 +12,7 @@ import functools
 from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from . import _targets
+from . import _load_teardown_if_out_of_descriptors, _targets
 from ._base import arguments, timing
 from ._base import graphs as cuda_graphs
 from ._base import library as libraries
@@ -137,7 +137,7 @@ class _Call:
         graphs: object,
         wake_proxies: object,
     ) -> None:
-        self._context = context
+        _load_teardown_if_out_of_descriptors()
         self.given = _targets.as_list(given)
         targets = Targets.sort(context, self.given)
         budget = Budget.of(timeout, grace)
@@ -318,6 +318,7 @@ def destroy_process_group(
     Work that is only slow gets `peer_timeout` too, unless you give `grace`.
     Trouble goes into the report. Only wrong arguments raise, and then nothing has been touched.
     """
+    _load_teardown_if_out_of_descriptors()
     request = _request_for(
         group,
         timeout=timeout,

@@ -36,6 +36,7 @@ def _after_atexit(context: Context) -> None:
         return
     if context.close_world is not None:
         context.close_world()
+    _core.stop_reading_counts()  # That thread would outlive torch's recorders.
     wait_for_torchs_threads(context)
     is_stuck = context.leaks.any_stuck() or context.claims.any_is_taken()
     if is_stuck or _core.Communicator.unfinished():

@@ -69,7 +69,7 @@ def test_bad_input_is_named_and_touches_nothing(raw_ranks):
             (ValueError, "'kill'", lambda: nt.teardown([comm, other], mode={other: "kill"})),
             (ValueError, "not being torn down", lambda: nt.teardown([comm], mode={other: "abort"})),
             (TypeError, "Communicator", lambda: nt.teardown([comm, other.handle])),
-            (TypeError, "not str", lambda: nt.teardown("a")),
+            (TypeError, "not 'a'", lambda: nt.teardown("a")),
             (TypeError, "adopt", lambda: nt.status(comm.handle)),
             (TypeError, "graphs", lambda: nt.teardown(comm, graphs=[other])),
             (ValueError, "peer_timeout", lambda: comm.destroy(peer_timeout=-1)),

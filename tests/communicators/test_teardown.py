@@ -192,7 +192,8 @@ def test_a_communicator_whose_peer_never_joins_can_be_aborted(raw_ranks):
         assert comm.status() == ("initializing", nt.NcclResult.IN_PROGRESS)
         with pytest.raises(RuntimeError, match="wait_ready"):
             _ = comm.handle
-        assert comm.abort(timeout=20).outcome == "aborted"
+        result = comm.abort(timeout=20)
+        assert result.outcome == "aborted" and "NCCL leaks a few sockets" in result.detail
 
     raw_ranks(main, size=1).succeed()
 

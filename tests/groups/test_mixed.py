@@ -22,7 +22,7 @@ def test_each_target_gets_its_own_mode_and_its_own_result(ranks, nccl_backend):
         me = rank.raw()
         world, first, second = rank.init(backend, 2)
         a, b = me.connect("a"), me.connect("b")
-        with pytest.raises(TypeError, match="not int"):
+        with pytest.raises(TypeError, match="not 7"):
             nt.teardown([a, first, 7])
         with pytest.raises(ValueError, match="not being torn down"):
             nt.teardown([a, first], mode={second: "abort"})

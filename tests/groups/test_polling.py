@@ -172,7 +172,7 @@ def test_it_takes_meshes_backends_and_what_torch_has_destroyed(ranks):
         rank.until(lambda: nt.status(mesh).busy_for == 0)
         dist.destroy_process_group(other)
         assert nt.status(other).phase == "closed"
-        with pytest.raises(TypeError, match="not str"):
+        with pytest.raises(TypeError, match="not 'world'"):
             nt.status("world")
         report = nt.teardown(mesh)
         assert report[mesh].clean and nt.status(mesh).outcome == "destroyed"

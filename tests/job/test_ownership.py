@@ -274,18 +274,20 @@ def test_uninstall_leaves_no_patch_behind(ranks):
     ranks(main, size=2).succeed()
 
 
-def test_at_the_descriptor_limit_the_groups_are_still_freed(ranks):
-    def main():
+@pytest.mark.parametrize("error", [None, "Too many open files"])
+def test_at_the_descriptor_limit_the_groups_are_still_freed(ranks, error):
+    def main(error):
         import resource
 
         rank.init("gloo", 1)
         limits = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
-        report = nt.destroy_process_group(timeout=5)
+        report = nt.destroy_process_group(timeout=5, error=error and OSError(24, error))
+        assert resource.getrlimit(resource.RLIMIT_NOFILE) == (3, limits[1])
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         assert report.released and len(report.results) == 2 and not dist.is_initialized(), report
 
-    ranks(main).succeed()
+    ranks(main, error=error).succeed()
 
 
 def test_a_teardown_that_only_atexit_starts_is_protected_at_exit(ranks):

@@ -304,7 +304,7 @@ def test_aborted_subgroups_leave_no_keys_and_no_growing_report(ranks):
         ((1, []), ValueError, "empty"),
         ((1, None), TypeError, "WORLD"),
         ((1, "link"), TypeError, "'link'"),
-        ((1, [type("PyNcclCommunicator", (), {})()]), TypeError, "adopt"),
+        ((1, [0x7F0000000000]), TypeError, "adopt"),
         ((1, [None], float("nan")), ValueError, "timeout"),
     ],
 )

@@ -27,7 +27,8 @@ def described(name, value):
         yield from (f"{name}.{member.name} = {member.value!r}" for member in value)
     else:
         yield name
-        members = {**dict.fromkeys(getattr(value, "__annotations__", {})), **vars(value)}
+        fields = [*getattr(value, "__annotations__", {}), *getattr(value, "_fields", ())]
+        members = {**dict.fromkeys(fields), **vars(value)}
         for member in sorted(m for m in members if not m.startswith("_")):
             found = getattr(value, member, None)
             yield f"{name}.{member}" + (signature(found) if inspect.isroutine(found) else "")
@@ -71,7 +72,7 @@ def test_importing_starts_and_loads_nothing():
 import atexit, logging, os, signal, sys
 handlers = atexit._ncallbacks()
 import nccl_teardown
-assert [name for name in sys.modules if "nccl_teardown." in name] == []
+assert [name for name in sys.modules if "nccl_teardown." in name] == ["nccl_teardown._forks"]
 [getattr(nccl_teardown, name) for name in nccl_teardown.__all__]
 assert "torch" not in sys.modules and atexit._ncallbacks() == handlers
 assert len(os.listdir("/proc/self/task")) == 1 and signal.getsignal(15) is signal.SIG_DFL

@@ -30,6 +30,7 @@ _PHASES = list(Phase)
 _ADOPTED = "_nccl_teardown_handle"  # The attribute in which an owner holds its RawHandle.
 # By id, for the owners that can hold no attribute. An entry keeps its owner alive.
 _adopted_by_id: dict[int, RawHandle] = {}
+_KEPT_SOCKETS = "it had not connected, and NCCL leaks a few sockets with such an init"
 _ONLY_OUR_REFERENCES = 2  # The Owner's, and the argument of sys.getrefcount.
 
 
@@ -79,6 +80,7 @@ class RawHandle:
         self.aliases = Aliases()  # The objects that the program knows it by.
         self.is_claimed = False  # Whether a Communicator has been made for it.
         self.watched_streams: set[int] = set()
+        self.was_joining = False  # Whether its teardown began before its peers had come.
         self._has_begun = Latch[None]()
         self._cause = Latch[Cause]()  # The first reason for an abort.
         if owner is not None:
@@ -207,6 +209,8 @@ class RawHandle:
         cause = self._cause.value
         watch_exit(self._context)
         self._context.communicators.discard(self)
+        if self.unique_id is not None and self.status().phase is Phase.INITIALIZING:
+            self.was_joining = True
         if self._has_begun.set(None) and self.owner is not None and self.owner.handle():
             self._clean_up(self.owner.disarm(is_graceful=cause is None))
         wake = wake and prepare_wake(self._context, self.library)
@@ -285,6 +289,8 @@ class Closing:
             cause = self.cause or Cause(Reason.INTERRUPTED, "another call asked for an abort")
             reason = cause.reason
             detail = cause.detail or detail
+        if outcome is Outcome.ABORTED and self.handle.was_joining:
+            detail = "; ".join(filter(None, [detail, _KEPT_SOCKETS]))
         return Result(
             self.handle.name,
             self._mode,

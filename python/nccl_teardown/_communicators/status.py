@@ -70,7 +70,8 @@ class Status(_Pair):
     def __repr__(self) -> str:
         outcome = "" if self.outcome is None else f", outcome={self.outcome}"
         message = f", message={self.message!r}" if self.message else ""
-        state = f"phase={self.phase}, error={self.error.name}, busy_for={self.busy_for}"
+        busy_for = self.busy_for and max(round(self.busy_for, 3), 0.001)
+        state = f"phase={self.phase}, error={self.error.name}, busy_for={busy_for}"
         return f"Status({state}{outcome}{message})"
 
 

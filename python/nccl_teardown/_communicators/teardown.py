@@ -14,6 +14,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from .. import _load_teardown_if_out_of_descriptors
 from .._base import arguments, graphs
 from .._base.arguments import Budget
 from .._base.background_call import BackgroundCall
@@ -133,6 +134,7 @@ class RawTeardown:
 
     def _investigation_so_far(self) -> Investigation:
         if self._investigation is None:
+            _load_teardown_if_out_of_descriptors()
             from .diagnosis import Investigation
 
             self._investigation = Investigation(

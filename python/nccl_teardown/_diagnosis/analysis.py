@@ -341,9 +341,8 @@ class _Analysis:
         silent = sorted(roots.difference(present))
         is_few = 0 < 2 * len(silent) <= self._size and not present
         if is_few and set(silent) <= set(self._absence.unjoined):
-            return self._blame(
-                Kind.HUNG, silent, "it has not called init_process_group, or is not guarded"
-            )
+            text = "it has not reached its teardown or, under a guard, its init_process_group"
+            return self._blame(Kind.HUNG, silent, text)
         if len(silent) == 1 == len(self._silent) and self._absence.were_asked and not present:
             return self._frozen(
                 silent, "it does not answer, so it is dead, frozen or holding the GIL"

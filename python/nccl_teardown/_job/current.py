@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from .. import _load_teardown
 from .._base import timing
 from .._context import Context, current_context
 from .._forks import inheritance
@@ -22,6 +23,7 @@ def assemble(context: Context, worlds: Worlds | None = None) -> Process:
     return process
 
 
+_load_teardown()  # A job may end when no file can be read any more.
 _process = assemble(current_context(), current_worlds())
 _process.is_forked = inheritance.was_forked
 
