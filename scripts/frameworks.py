@@ -14,7 +14,7 @@ from .environments import ROOT, TEST_TOOLS, Check, Environment, main
 
 _HERE = "tests/frameworks"
 _RECIPES, _LAUNCHERS = f"{_HERE}/test_recipes.py", f"{_HERE}/test_launchers.py"
-_OWNERS = "tests/communicators/test_adopt.py"
+_OWNERS = "tests/communicators/test_owners.py"
 # The full lists of these two include GPU kernel packages that cannot be installed everywhere.
 _BRIDGE_NEEDS = (
     "accelerate datasets diffusers einops hydra-core megatron-core nvidia-resiliency-ext omegaconf "

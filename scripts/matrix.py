@@ -24,7 +24,7 @@ _NCCL_TESTS = (
     "tests/communicators/test_wake_proxies.py::test_each_way_to_free_a_raw_communicator_wakes",
     "tests/communicators/test_api.py::test_polling_tells_stuck_work_from_an_idle_communicator",
     "tests/communicators/test_api.py::test_an_adopted_handle_tells_its_rank_size_and_device",
-    "tests/communicators/test_api.py::test_nested_blocks_that_are_all_stuck_are_freed[True]",
+    "tests/communicators/test_with_block.py::test_nested_blocks_that_are_all_stuck_are_freed[True]",
 )
 _NCCL = {
     "2.18": "nvidia-nccl-cu12==2.18.3",

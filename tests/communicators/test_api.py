@@ -1,7 +1,6 @@
 """What a custom trainer uses, with the real NCCL on the simulated device."""
 
 import os
-import re
 import time
 
 import pytest

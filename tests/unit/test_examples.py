@@ -46,10 +46,14 @@ PYTHON = {
     "saves: Preemption": ("", "pytest.raises(SystemExit, signal.raise_signal, 15).match('143')"),
     "teardown: Raw communicators": ("", "comm.status().phase == 'closed'"),
     "teardown: Polling": (
-        f"{RAW}; comm, stream = tp, me.streams[tp]; time.sleep(rank.index / 5); me.all_reduce(tp)",
+        f"{RAW}; target, stream = tp, me.streams[tp]; time.sleep(rank.index / 5); me.all_reduce(tp)",
         "me.is_idle(tp) and nt.teardown([tp, dp]).clean",
     ),
-    "teardown: Several at once": (RAW, "[r.outcome for r in report.results] == BOTH"),
+    "teardown: Tearing down": (
+        f"{RAW}; rank.init()",
+        "[r.outcome for r in report.results] == ['destroyed', *BOTH]",
+    ),
+    "teardown: Without waiting": (RAW, "[r.outcome for r in report.results] == BOTH"),
     "teardown: Process groups": ("", "report.clean and report.results"),
     "recovery: Release and rebuild": (
         "rank.init()",
