@@ -99,10 +99,14 @@ def test_a_slow_free_leaves_the_programs_graphs_alone(ranks):
     ranks(main).succeed()
 
 
-def test_the_search_for_graphs_is_left_out_if_it_would_hold_the_gil_too_long():
-    from nccl_teardown._base import graphs
+def test_the_search_for_graphs_is_left_out_if_it_would_hold_the_gil_too_long(ranks):
+    def main():
+        from nccl_teardown._base import graphs
 
-    assert graphs.live(0.001) is None and graphs.live(60) == []
+        rank.tensor()
+        assert graphs.live(0.001) is None and graphs.live(60) == []
+
+    ranks(main, size=1).succeed()
 
 
 @pytest.mark.slow

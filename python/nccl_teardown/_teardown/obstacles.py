@@ -1,4 +1,4 @@
-"""What can hold a teardown's frees up: CUDA graphs, proxy threads, and threads inside a call."""
+"""What can hold a teardown's frees up: CUDA graphs, and threads inside a call."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import functools
 from collections.abc import Sequence
 
 from .. import _core
-from .._base import early_wake, graphs, timing
+from .._base import graphs, timing
 from .._base.background_call import BackgroundCall
 from .._base.clock import Deadline, Latch
 from .._base.stop import StopSignal
@@ -39,24 +39,12 @@ class Obstacles:
     ) -> None:
         self._clock, self._torch, self._device = context.clock, context.torch, device
         self._peers, self._notes, self._whole_world = peers, notes, request.whole_world
-        self._wakes, self._is_alone, self._at_exit = (
-            request.wake_proxies and context.wake_proxies,
-            request.alone,
-            request.at_exit,
-        )
+        self._is_alone = request.alone
+        self._at_exit = request.at_exit
 
-    def wait_for(
-        self,
-        frees: BackendFrees,
-        targets: Sequence[Target],
-        library: _core.Library | None,
-        end: Deadline,
-    ) -> None:
+    def wait_for(self, frees: BackendFrees, targets: Sequence[Target], end: Deadline) -> None:
         """Waits for the frees, and removes what it can of what holds them up."""
-        with early_wake.while_freeing(library, self._wakes):
-            self._wait_for(frees, targets, end)
 
-    def _wait_for(self, frees: BackendFrees, targets: Sequence[Target], end: Deadline) -> None:
         def is_over(deadline: Deadline) -> bool:
             # NCCL's destroy can wait for a member that frees the group only with the world.
             awaited = self._is_alone and self._peers and self._peers.monitor.someone_is_waiting()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .. import _core
-from .._base import arguments, timing
+from .._base import arguments, early_wake, timing
 from .._base.background_call import BackgroundCall
 from .._base.clock import Deadline, Latch
 from .._base.stop import Cause, StopSignal
@@ -139,16 +139,19 @@ class GroupTeardown:
 
     def _run(self, forget: Forget) -> None:
         peers, library, agreement = self._peers, None, None
+        wakes = self._request.wake_proxies and self._context.wake_proxies
         try:
             if any(target.uses_nccl for target in self._targets):
                 library = self._torch.nccl_library()
+            if wakes and library is not None:
+                early_wake.prepare(library)  # A poll that ends meanwhile is the last long one.
             agreement = self._open_ballots(library)
             decision, hold_back = self._decide(agreement, library)
         except Exception as error:
             decision, hold_back = self._abort_everything(agreement, error), ""
         if self._explainer:
             self._explainer.before_frees(decision, agreement, self._end)
-        with self._phase("free"):
+        with self._phase("free"), early_wake.while_freeing(library, wakes):
             if peers and self.whole_world:
                 peers.close_left_open()
             if self._sweep:
@@ -159,7 +162,7 @@ class GroupTeardown:
                 left = None
                 if peers and agreement:
                     left = self._start_leaving(peers, agreement)
-                self._obstacles.wait_for(frees, self._targets, library, self._end)
+                self._obstacles.wait_for(frees, self._targets, self._end)
             except Exception as error:  # The frees have begun, so their results must still be told.
                 self._report.notes.append(f"the teardown itself failed: {describe(error)}")
                 frees.wait(self._end)
