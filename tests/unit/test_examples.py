@@ -46,7 +46,8 @@ PYTHON = {
     "saves: Preemption": ("", "pytest.raises(SystemExit, signal.raise_signal, 15).match('143')"),
     "teardown: Raw communicators": ("", "comm.status().phase == 'closed'"),
     "teardown: Polling": (
-        f"{RAW}; target, stream = tp, me.streams[tp]; time.sleep(rank.index / 5); me.all_reduce(tp)",
+        f"{RAW}; target, stream = tp, me.streams[tp]; time.sleep(rank.index / 5)\n"
+        "me.all_reduce(tp)",
         "me.is_idle(tp) and nt.teardown([tp, dp]).clean",
     ),
     "teardown: Tearing down": (
