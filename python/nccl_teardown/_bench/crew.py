@@ -5,10 +5,11 @@ They never use a GPU themselves. Each trial gets fresh workers from them, which 
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -77,12 +78,24 @@ class Crew:
 
     def variables(self, size: int) -> list[dict[str, str]]:
         """For each worker of the next trial that this process starts."""
-        spare = {"BENCH_NEXT_PORT": str(launch.free_port())}
-        return [own | spare for own in launch.rank_variables(size)]
+        return launch.rank_variables(size)
 
     def combine(self, value: Any, how: Any) -> Any:
         """`how(values)`, of every process's JSON value. All of them get it."""
         return how([value])
+
+    def collect(self, values: list[Any]) -> list[Any]:
+        """Every process's JSON values, in the leader. The others keep only their own, since a large
+        job's samples are too many to send to all."""
+        return values
+
+    def from_leader(self, choose: Callable[[], Any]) -> Any:
+        """What the leader has chosen, in every process."""
+        return self.combine(None, lambda _: choose())
+
+    def free_port(self) -> str:
+        """On rank 0's machine."""
+        return str(self.from_leader(launch.free_port))
 
     def leave(self) -> None:
         pass
@@ -115,20 +128,30 @@ class JobCrew(Crew):
                 store.delete_key(key)
         return json.loads(store.get(str(meeting)))
 
+    def collect(self, values: list[Any]) -> list[Any]:
+        everyones: list[Any] = []
+
+        def keep(lists: list[list[Any]]) -> None:
+            everyones.extend(itertools.chain(*lists))
+
+        self.combine(values, keep)
+        return everyones if self.leads else values
+
     def variables(self, size: int) -> list[dict[str, str]]:
         place = self._place
-        ports = self.combine(None, lambda _: [launch.free_port(), launch.free_port()])
+        port = self.free_port()
+        if place.rank >= size:  # A case with fewer ranks takes the job's first.
+            return []
         own = {
             "RANK": place.rank,
             "LOCAL_RANK": place.local_rank,
             "WORLD_SIZE": size,
             "MASTER_ADDR": place.host,
-            "MASTER_PORT": ports[0],
-            "BENCH_NEXT_PORT": ports[1],
+            "MASTER_PORT": port,
             "BENCH_MEETINGS": f"{place.port} {self._root}/workers-{self._meetings}",
             "TORCHELASTIC_USE_AGENT_STORE": "False",
         }
-        return [{name: str(value) for name, value in own.items()}] * (place.rank < size)
+        return [{name: str(value) for name, value in own.items()}]
 
     def leave(self) -> None:
         """The store may end with rank 0."""

@@ -1,101 +1,190 @@
-"""Times one case, in fresh processes for each trial."""
+"""Times the teardown of one case, in fresh processes for each trial.
+
+A trial is a conversation between this process and its ranks. Each step has a deadline here, so a
+rank may block wherever its contender does:
+
+1. The ranks make their communicators, and say so.
+2. They set the scenario up, and say so.
+3. They are told when to start, free the communicators, and say how long that took.
+4. They send the samples of all their timers.
+5. In some trials they are told to make the communicators again, and say how long that took.
+"""
 
 from __future__ import annotations
 
-import ctypes
 import dataclasses
-import logging
 import os
 import signal
 import statistics
 import time
 from collections import Counter
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-from .._base.clock import Clock
+from nccl_teardown import Report
+
 from .._cli.workload import Rank
-from .._report import Report
-from . import contenders, machine, processes
-from .cases import OURS, Case
+from . import contenders, machine, processes, schedule, timers
+from .cases import REPEATABLE, Case, is_ours
 from .crew import Crew
 from .layout import Layout
+from .raw_entries import InTurn
+from .timers import Timers
+from .watchers import BlockedCaller, MemoryWatcher
 
-POLL = 0.5
-# Steps through NCCL's poll so that any number of trials covers it evenly.
-_GOLDEN = 0.618034
+_LEAD = 0.1  # For every rank to hear when to start.
+_WATCHER_PATIENCE = 1.0  # After the teardown's call has returned.
+_PARENT_LIMIT = 2 * processes.SETUP_LIMIT
 _MEDIANS = ("remake_seconds", "taken_bytes", "returned_bytes", "load")
+_NOT_FREED = {"abandoned", "failed"}
 
 
-def point_in_poll(trial: int) -> float:
-    return POLL * (trial * _GOLDEN % 1)
+@dataclass(frozen=True)
+class _Setup:
+    """What the ranks of a trial are given."""
+
+    case: Case
+    layout: Layout
+    watches_memory: bool
+    warms_up: bool
 
 
-def free_memory(rank: Rank) -> int:
-    free, total = ctypes.c_size_t(), ctypes.c_size_t()
-    rank.cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
-    return free.value
+def _rank_main(rank: Rank, pipe: Connection, setup: _Setup) -> None:
+    case = setup.case
+    entry = contenders.enter(case, rank, setup.layout)
+    device = entry.device
+    if setup.warms_up:
+        bare = InTurn(Case("blocking", "healthy", 1, "raw in turn"), rank, setup.layout, device)
+        bare.make(Timers())
+        bare.free(Timers())
 
-
-def _rank_main(rank: Rank, pipe: Connection, case: Case, layout: Layout) -> None:
-    logging.getLogger("nccl_teardown").setLevel(logging.CRITICAL)
-    contenders.warm_up(case, rank)
     rank.meet()
-    before = free_memory(rank)
-    make, prepare = contenders.of(case, rank, layout)
-    timed = prepare(make())
+    free_before = device.free_bytes()
+    own = Timers()
+    entry.make(own)
     rank.meet()
-    during = free_memory(rank)
+    free_during = device.free_bytes()
     pipe.send({})
-    start = processes.receive(pipe, 2 * processes.SETUP_LIMIT)
+
+    callers = [BlockedCaller(device, stream) for stream in entry.cause_trouble()]
+    pipe.send({})
+
+    start = processes.receive(pipe, _PARENT_LIMIT)
     if case.scenario == "dead-peer" and rank.rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)
-    time.sleep(Clock().at(start).remaining())
+    memory = MemoryWatcher(device, free_before) if setup.watches_memory else None
+    time.sleep(max(0.0, start - time.monotonic()))
     began = time.perf_counter()
-    outcome = timed()
+    report = entry.free(own) or Report()
     seconds = time.perf_counter() - began
-    report = outcome if isinstance(outcome, Report) else Report()
     outcomes = Counter(result.outcome.value for result in report.results)
     pipe.send({"seconds": seconds, "phases": report.phases, "outcomes": dict(outcomes)})
-    # A rank that left early would help its peers along.
-    processes.receive(pipe, 2 * processes.SETUP_LIMIT)
-    del timed
-    memory = {"taken_bytes": before - during, "returned_bytes": free_memory(rank) - during}
-    os.environ["MASTER_PORT"] = os.environ["BENCH_NEXT_PORT"]  # Plain torch needs a fresh store.
+
+    own.add("teardown", seconds)
+    for result in report.results:
+        for call, spent in getattr(result, "phases", {}).items():
+            own.add(call, spent)
+    for caller in callers:
+        if (released := caller.released_at(_WATCHER_PATIENCE)) is not None:
+            own.add("caller released", released - began)
+    if memory is not None and (back := memory.back_at(_WATCHER_PATIENCE)) is not None:
+        own.add("memory back", back - began)
+    pipe.send({"timers": own.samples, "outcomes": dict(outcomes)})
+
+    # It stays even if there is no more to do, since a rank that left would help its peers along.
+    os.environ["MASTER_PORT"] = processes.receive(pipe, _PARENT_LIMIT)
+    returned = device.free_bytes() - free_during
     rank.meet()
     began = time.perf_counter()
-    made = make()
-    pipe.send({"seconds": time.perf_counter() - began, **memory})
+    entry.make(Timers())
+    pipe.send(
+        {
+            "seconds": time.perf_counter() - began,
+            "taken_bytes": free_before - free_during,
+            "returned_bytes": returned,
+        }
+    )
     time.sleep(processes.SETUP_LIMIT)
-    del made
 
 
-def _trial(
-    crew: Crew, case: Case, layout: Layout, number: int, remake: bool
-) -> dict[str, Any] | None:
-    """The slowest rank's figures, or None for a hang."""
+def _remake(crew: Crew, pipes: dict[int, Connection], case: Case) -> dict[str, Any]:
+    processes.tell(pipes, crew.free_port())  # Plain torch needs a fresh store.
+    try:
+        again = processes.slowest(crew, pipes, processes.SETUP_LIMIT / 5 + case.cut_off)
+    except (RuntimeError, TimeoutError) as error:
+        return {"remake_error": str(error)}
+    return {
+        "remake_seconds": again["seconds"],
+        "taken_bytes": again["taken_bytes"],
+        "returned_bytes": again["returned_bytes"],
+    }
+
+
+def _union(lists: list[list[str]]) -> list[str]:
+    return sorted({name for names in lists for name in names})
+
+
+def _trial(crew: Crew, setup: _Setup, delay: float, remake: bool) -> dict[str, Any] | None:
+    """The slowest rank's figures, with every rank's samples under "ranks". None is a hang."""
+    case = setup.case
     load = machine.load_of(crew)
-    with processes.ranks(crew, _rank_main, layout.size, case, layout) as pipes:
-        processes.slowest(crew, pipes, processes.SETUP_LIMIT)
-        start = time.monotonic() + 0.1 + point_in_poll(number)
-        for pipe in pipes.values():
-            pipe.send(start)
-        living = {r: pipe for r, pipe in pipes.items() if (case.scenario, r) != ("dead-peer", 1)}
+    with processes.ranks(crew, _rank_main, setup.layout.size, setup) as pipes:
+        processes.answers(crew, pipes, processes.SETUP_LIMIT)
         try:
-            figures = processes.slowest(crew, living, start + case.cut_off - time.monotonic())
+            processes.answers(crew, pipes, processes.SETUP_LIMIT / 5 + case.cut_off)
+        except TimeoutError as error:
+            raise RuntimeError(
+                f"rank 0 blocked while it enqueued its work ({error}); "
+                f"the launch queue may not hold a depth of {case.depth}"
+            ) from None
+
+        processes.tell(pipes, time.monotonic() + _LEAD + delay)
+        if case.scenario == "dead-peer":
+            pipes = {rank: pipe for rank, pipe in pipes.items() if rank != 1}
+        try:
+            trial = processes.slowest(crew, pipes, _LEAD + delay + case.cut_off)
         except TimeoutError:
             return None
-        figures["load"] = load
-        is_whole = not figures["outcomes"].keys() & {"abandoned", "failed"}
-        if remake and is_whole and case.scenario in ("healthy", "stuck"):
-            for pipe in pipes.values():
-                pipe.send(None)
-            try:
-                again = processes.slowest(crew, pipes, processes.SETUP_LIMIT / 5 + case.cut_off)
-                figures |= {"remake_seconds": again.pop("seconds"), **again}
-            except (RuntimeError, TimeoutError) as error:
-                figures["remake_error"] = str(error)
-    return figures
+
+        own = processes.answers(crew, pipes, processes.SETUP_LIMIT)
+        outcomes = crew.combine(_union([answer["outcomes"] for answer in own]), _union)
+        trial |= {
+            "delay": delay,
+            "load": load,
+            "outcomes_of_any_rank": outcomes,
+            "ranks": crew.collect(own),
+        }
+        if remake and case.scenario in REPEATABLE and _NOT_FREED.isdisjoint(outcomes):
+            trial |= _remake(crew, pipes, case)
+    return trial
+
+
+def _status(case: Case, trials: list[dict[str, Any]]) -> str:
+    outcomes = _union([trial["outcomes_of_any_rank"] for trial in trials])
+    if not _NOT_FREED.isdisjoint(outcomes):
+        return "leaked"
+    if "aborted" in outcomes and case.scenario == "healthy" and not case.way.aborts:
+        return "escalated"
+    return "ok"
+
+
+def _summary(trials: list[dict[str, Any]]) -> dict[str, Any]:
+    times = [trial["seconds"] for trial in trials]
+    summary: dict[str, Any] = {
+        "median": statistics.median(times),
+        "min": min(times),
+        "max": max(times),
+        "phases": {
+            name: statistics.median(trial["phases"].get(name, 0.0) for trial in trials)
+            for name in trials[0]["phases"]
+        },
+        "timers": timers.summarize(trials),
+    }
+    for name in _MEDIANS:
+        if values := [trial[name] for trial in trials if name in trial]:
+            summary[name] = statistics.median(values)
+    return summary
 
 
 def measure(
@@ -106,37 +195,27 @@ def measure(
     layout: Layout | None = None,
     *,
     remake: bool = True,
+    warm_up: bool = False,
 ) -> dict[str, Any]:
-    """Stops at the first hang or error, and after three trials once `allowance` is used up.
-    Every third trial also makes the groups again."""
+    """A row of the results. It stops at the first hang or error.
+
+    With `remake`, the device's memory is watched, and every third trial makes the communicators
+    again. With `warm_up`, each trial first makes and frees a bare communicator.
+    """
     crew = crew or Crew()
-    layout = Layout.of(1) if case.scenario == "stalled" else layout or Layout.of(crew.size)
-    row: dict[str, Any] = dataclasses.asdict(case) | {"status": "ok", "cut_off": case.cut_off}
+    layout = (layout or Layout.of(crew.size)).for_case(case)
+    setup = _Setup(case, layout, watches_memory=remake, warms_up=warm_up)
     trials: list[dict[str, Any]] = []
-    enough = Clock().after(allowance)
-    while len(trials) < repeats and not (len(trials) >= 3 and crew.combine(enough.passed(), any)):
+    row = dataclasses.asdict(case) | {"ranks": layout.size, "cut_off": case.cut_off}
+    for number, delay in enumerate(schedule.delays(crew, repeats, allowance)):
         try:
-            trial = _trial(crew, case, layout, len(trials), remake and len(trials) % 3 == 0)
+            trial = _trial(crew, setup, delay, remake and number % 3 == 0)
         except (RuntimeError, TimeoutError) as error:
             return row | {"status": "error", "error": str(error), "trials": trials}
         if trial is None:
             return row | {"status": "hang", "trials": trials}
         trials.append(trial)
-    times = [trial["seconds"] for trial in trials]
-    phases = {
-        name: statistics.median(trial["phases"].get(name, 0.0) for trial in trials)
-        for name in trials[0]["phases"]
-    }
-    outcomes = {outcome for trial in trials for outcome in trial["outcomes"]}
-    if outcomes & {"abandoned", "failed"}:
-        row["status"] = "leaked"
-    elif "aborted" in outcomes and case.scenario == "healthy" and "abort" not in case.contender:
-        row["status"] = "escalated"
-    for name in _MEDIANS:
-        if values := [trial[name] for trial in trials if name in trial]:
-            row[name] = statistics.median(values)
-    spread = {"median": statistics.median(times), "min": min(times), "max": max(times)}
-    return row | spread | {"phases": phases, "trials": trials}
+    return row | {"status": _status(case, trials)} | _summary(trials) | {"trials": trials}
 
 
 def failed(row: dict[str, Any]) -> bool:
@@ -144,4 +223,4 @@ def failed(row: dict[str, Any]) -> bool:
     allowed = ("ok", "leaked") if row["scenario"] == "stalled" else ("ok",)
     cannot_go_on = any("remake_error" in trial for trial in row.get("trials", ()))
     is_broken = row["status"] not in allowed or cannot_go_on
-    return row["status"] == "error" or (row["contender"] in OURS and is_broken)
+    return row["status"] == "error" or (is_ours(row["contender"]) and is_broken)

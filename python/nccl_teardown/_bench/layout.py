@@ -8,6 +8,8 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
+from .cases import Case
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -27,6 +29,11 @@ class Layout:
     @property
     def size(self) -> int:
         return self.tensor * self.pipeline * self.data
+
+    def for_case(self, case: Case) -> Layout:
+        """This one, unless the case has a size of its own. Every group then spans that many."""
+        size = 1 if case.scenario == "stalled" else case.size
+        return self if size is None else Layout(tensor=size, pipeline=1, data=1)
 
     def _split(self, axes: str) -> list[list[int]]:
         """The groups whose members differ only along `axes`."""

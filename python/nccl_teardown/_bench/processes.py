@@ -126,28 +126,54 @@ def receive(pipe: Connection, limit: float = SETUP_LIMIT) -> Any:
     return message
 
 
-def slowest(crew: Crew, pipes: dict[int, Connection], limit: float) -> dict[str, Any]:
-    """The answer with the most `seconds`, of all the crew's ranks. Raises as `receive` does, in
-    every process of the crew."""
+def tell(pipes: dict[int, Connection], message: object) -> None:
+    for pipe in pipes.values():
+        with contextlib.suppress(ConnectionError):  # The next answer shows that it has crashed.
+            pipe.send(message)
 
-    def worst(answers: list[dict[str, Any]]) -> dict[str, Any]:
-        return max(answers, key=lambda a: ("error" in a, "silence" in a, a.get("seconds", -1)))
 
-    answers: list[dict[str, Any]] = [{}]
-    waiting, deadline = list(pipes.values()), Clock().after(limit)
+def _worst(troubles: list[dict[str, str]]) -> dict[str, str]:
+    """An error comes first, since it can leave other ranks silent."""
+    return max(troubles, key=lambda trouble: ("error" in trouble, "silence" in trouble))
+
+
+def answers(crew: Crew, pipes: dict[int, Connection], limit: float) -> list[dict[str, Any]]:
+    """The next answer of each of this process's ranks, in their order, with its "rank" added.
+
+    If any rank of the crew has failed or is silent, every process raises as `receive` does.
+    """
+    found = []
+    trouble = {}
+    waiting = {pipe: rank for rank, pipe in pipes.items()}
+    deadline = Clock().after(limit)
     try:
         while waiting:  # In any order, since one rank's error can leave another stuck.
-            pipe = [*wait(waiting, deadline.remaining()), *waiting][0]
+            ready = wait(list(waiting), deadline.remaining())
+            if not ready:
+                trouble = {"silence": f"no answer in {limit:g} s"}
+                break
+            pipe = ready[0]
             assert isinstance(pipe, Connection)
-            waiting.remove(pipe)
-            answers.append(receive(pipe, 0))
-    except TimeoutError:
-        answers.append({"silence": f"no answer in {limit:g} s"})
+            found.append({"rank": waiting.pop(pipe), **receive(pipe, 0)})
     except RuntimeError as error:
-        answers.append({"error": str(error)[-4000:]})
-    found: dict[str, Any] = crew.combine(worst(answers), worst)
-    if "error" in found:
-        raise RuntimeError(found["error"])
-    if "silence" in found:
-        raise TimeoutError(found["silence"])
-    return found
+        trouble = {"error": str(error)[-4000:]}
+    trouble = crew.combine(trouble, _worst)
+    if "error" in trouble:
+        raise RuntimeError(trouble["error"])
+    if "silence" in trouble:
+        raise TimeoutError(trouble["silence"])
+    return sorted(found, key=lambda answer: answer["rank"])
+
+
+def slowest_of(crew: Crew, own: list[dict[str, Any]]) -> dict[str, Any]:
+    """The answer with the most "seconds" in the whole crew, given this process's own."""
+
+    def longest(found: list[dict[str, Any]]) -> dict[str, Any]:
+        return max(found, key=lambda answer: answer.get("seconds", -1), default={})
+
+    return dict(crew.combine(longest(own), longest))
+
+
+def slowest(crew: Crew, pipes: dict[int, Connection], limit: float) -> dict[str, Any]:
+    """The slowest of the ranks' next answers. Raises as `answers` does."""
+    return slowest_of(crew, answers(crew, pipes, limit))

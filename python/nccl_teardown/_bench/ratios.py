@@ -1,96 +1,95 @@
-"""The figures that compare two measurements of one run."""
+"""The figures that compare two measurements of one run. Only these carry over between machines."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .cases import ALL_AT_ONCE, ONE_ABORT, OURS
+from .cases import Case, case_of, is_ours
 
 Ratio = tuple[str, float]
 
+_DESTROYING_RIVALS = ("torch destroy", "megatron", "raw in turn", "nccl4py")
+_ABORTING_RIVALS = ("torch abort", "NVRx abort", "nccl4py abort")
+_BARE_CALLS = ("one destroy", "one abort", "bare aborts")
+# The name of each, our figure, and the figure that it is divided by.
+_OVERHEADS = (
+    ("Communicator.status() / ncclCommGetAsyncError", "status_us", "bare_poll_us"),
+    ("status(raw) / ncclCommGetAsyncError", "status_raw_us", "bare_poll_us"),
+    ("status(idle group) / get_error()", "status_group_us", "get_error_us"),
+    ("wait_ready() when ready / polling", "wait_ready_us", "poll_until_ready_us"),
+    ("init and wait_ready() / init and polling", "init_wait_ready_s", "init_polling_s"),
+)
 
-def _seconds(row: dict[str, Any]) -> float:
-    """A rival's hang is a win. Any other trouble gives NaN."""
-    if row["status"] == "ok":
-        return float(row["median"])
-    return math.inf if row["status"] == "hang" and row["contender"] not in OURS else math.nan
+
+def times_of(rows: list[dict[str, Any]]) -> dict[Case, float]:
+    """Each case's median. A rival's hang counts as infinite, and any other trouble as NaN."""
+    times = {}
+    for row in rows:
+        if row["status"] == "ok":
+            seconds = float(row["median"])
+        elif row["status"] == "hang" and not is_ours(row["contender"]):
+            seconds = math.inf
+        else:
+            seconds = math.nan
+        times[case_of(row)] = seconds
+    return times
+
+
+def _against_others(case: Case, times: dict[Case, float]) -> Iterator[Ratio]:
+    ours = times[case]
+    label = f"{case.setting}: {case.contender}"
+
+    def time_of(**changes: Any) -> float | None:
+        return times.get(dataclasses.replace(case, **changes))
+
+    rivals = _ABORTING_RIVALS if case.way.aborts else _DESTROYING_RIVALS
+    for rival in (*rivals, f"{case.contender} without wake"):
+        if theirs := time_of(contender=rival):
+            yield f"{case.setting}: {rival} / {case.contender}", theirs / ours
+    for bare in _BARE_CALLS:
+        if theirs := time_of(contender=bare):
+            yield f"{label} / {bare}", ours / theirs if theirs < math.inf else math.nan
+    healthy = time_of(scenario="healthy", depth=0)
+    if healthy and case.scenario in ("stuck", "one-stuck"):
+        yield f"{label} / the same when healthy", ours / healthy
 
 
 def _latency(rows: list[dict[str, Any]]) -> Iterator[Ratio]:
-    times = {
-        (row["stack"], row["scenario"], row["count"], row["contender"]): _seconds(row)
-        for row in rows
-    }
-    for (stack, scenario, count, contender), ours in times.items():
-        if contender not in OURS:
-            continue
-        label = f"{stack}, {scenario}, {count}"
-        rivals = (
-            ("torch abort", "NVRx abort")
-            if "abort" in contender
-            else ("torch destroy", "megatron", "raw in turn")
-        )
-        for rival in rivals:
-            if theirs := times.get((stack, scenario, count, rival)):
-                yield f"{label}: {rival} / {contender}", theirs / ours
-        if floor := times.get((stack, scenario, count, ONE_ABORT)):
-            yield (
-                f"{label}: {contender} / {ONE_ABORT}",
-                ours / floor if floor < math.inf else math.nan,
-            )
-        if scenario == "stuck" and (healthy := times.get((stack, "healthy", count, contender))):
-            yield f"{label}: {contender} / the same when healthy", ours / healthy
-        if floor := times.get((stack, scenario, count, ALL_AT_ONCE)):
-            yield f"{label}: {contender} / {ALL_AT_ONCE}", ours / floor
+    times = times_of(rows)
+    for case in times:
+        if is_ours(case.contender):
+            yield from _against_others(case, times)
 
 
 def _overhead(figures: dict[str, float]) -> Iterator[Ratio]:
-    if not figures:
-        return
-    yield (
-        "status(): microseconds over the bare call",
-        figures["status_us"] - figures["bare_poll_us"],
-    )
-    if "destroy_s" in figures:
-        yield (
-            "one communicator: ours / ncclCommDestroy",
-            figures["destroy_s"] / figures["bare_destroy_s"],
-        )
-    yield "training step: guarded / plain", figures["guarded_step_ratio"]
+    for name, ours, theirs in _OVERHEADS:
+        if ours in figures:
+            yield name, figures[ours] / figures[theirs]
+    if "guarded_step_ratio" in figures:
+        yield "training step: guarded / plain", figures["guarded_step_ratio"]
 
 
 def _endings(results: dict[str, Any]) -> Iterator[Ratio]:
-    if times := results.get("recovery"):
+    if times := results["recovery"]:
         for kind in ("raw", "group"):
-            yield (
-                f"recovery, {kind}: ours / a bare abort and init",
-                times[f"{kind}_s"] / times["bare_s"],
-            )
-    for row in results.get("release", ()):
-        yield (
-            f"{row['groups']} groups: release / our teardown",
-            row["release_s"] / row["teardown_s"],
-        )
-        yield f"{row['groups']} groups: rebuild / new_group", row["rebuild_s"] / row["new_group_s"]
-    for row in results.get("exit", ()):
-        yield f"exception, peer {row['peer']}: ours / plain", row["ours_s"] / row["plain_s"]
-    for row in results.get("scale", ()):
-        measured = {name: one for name, one in row["endings"].items() if "error" not in one}
-        for ending, one in measured.items():
-            bare = measured.get("replayed-barrier" if ending.startswith("replayed") else "barrier")
-            if bare is None or bare is one:
-                continue
-            label = f"{row['ranks']} ranks, {ending} / barrier"
-            yield f"{label}: server CPU", one["server_cpu_seconds"] / bare["server_cpu_seconds"]
-            if ending in ("failure", "missing"):
-                yield f"{label}: time to the verdict", one["seconds"] / bare["seconds"]
+            name = f"recovery, {kind}: ours / a bare abort and init"
+            yield name, times[f"{kind}_s"] / times["bare_s"]
+    for row in results["release"]:
+        label = f"{row['groups']} groups"
+        yield f"{label}: release / our teardown", row["release_s"] / row["teardown_s"]
+        yield f"{label}: rebuild / new_group", row["rebuild_s"] / row["new_group_s"]
+    for row in results["exit"]:
+        label = f"exception, peer {row['peer']}"
+        yield f"{label}: ours / plain", row["ours_s"] / row["plain_s"]
+        to_the_end = row["ours_torchrun_s"] / row["plain_torchrun_s"]
+        yield f"{label}, to torchrun's end: ours / plain", to_the_end
 
 
-def of(results: dict[str, Any]) -> list[dict[str, Any]]:
-    """A `value` of None means that one side has no time."""
-    found = (*_latency(results["latency"]), *_overhead(results["overhead"]), *_endings(results))
+def as_rows(found: Iterable[Ratio]) -> list[dict[str, Any]]:
+    """For the result file. A `value` of None means that one side has no time."""
     return [
         {
             "name": name,
@@ -99,3 +98,8 @@ def of(results: dict[str, Any]) -> list[dict[str, Any]]:
         }
         for name, value in found
     ]
+
+
+def of(results: dict[str, Any]) -> list[dict[str, Any]]:
+    found = (*_latency(results["latency"]), *_overhead(results["overhead"]), *_endings(results))
+    return as_rows(found)

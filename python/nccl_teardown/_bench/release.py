@@ -1,31 +1,35 @@
-"""Releasing and rebuilding groups, against a teardown and making the same groups again."""
+"""Releasing and rebuilding groups, against a teardown and making the same groups again.
+
+The same ranks take the four steps in turn, once for each trial.
+"""
 
 from __future__ import annotations
 
 import gc
-import os
 import statistics
 import time
-from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
+import nccl_teardown as nt
+
 from .._cli.workload import Rank
-from .._job.ending import destroy_process_group
-from .._recovery.rebuild import rebuild
-from .._recovery.release import release
-from . import latency, processes
-from .contenders import use
+from . import processes, schedule
 from .crew import Crew
+from .device import Device
 from .layout import Layout
+from .timers import Timers
 
 _STEPS = ("new_group", "release", "rebuild", "teardown")
 
 
-def _rank_main(rank: Rank, pipe: Connection, layout: Layout, count: int, repeats: int) -> None:
+def _rank_main(rank: Rank, pipe: Connection, layout: Layout, count: int) -> None:
     import torch
     import torch.distributed as dist
 
+    from .torch_entries import use
+
+    device = Device(rank.device)
     torch.cuda.set_device(rank.device)
     dist.init_process_group("gloo")
     torch.empty(8, device="cuda")  # The allocator keeps this block.
@@ -33,43 +37,57 @@ def _rank_main(rank: Rank, pipe: Connection, layout: Layout, count: int, repeats
 
     def new_group() -> None:
         made = [(ranks, dist.new_group(ranks, backend="nccl")) for ranks in layout.subgroups(count)]
-        groups[:] = use([group for ranks, group in made if rank.rank in ranks])
+        groups[:] = [group for ranks, group in made if rank.rank in ranks]
+        use(groups, Timers())
 
-    def rebuild_and_use() -> None:
-        rebuild(groups)
-        use(groups)
+    def release() -> None:
+        nt.release(groups).raise_for_status()
 
-    def free(how: Callable[[list[Any]], Any]) -> Callable[[], None]:
-        return lambda: how(groups).raise_for_status()
+    def rebuild() -> None:
+        nt.rebuild(groups)
+        use(groups, Timers())
 
-    steps = (new_group, free(release), rebuild_and_use, free(destroy_process_group))
-    for number in range(repeats):
-        for step in steps:
+    def teardown() -> None:
+        nt.destroy_process_group(groups).raise_for_status()
+
+    while True:  # Until the parent has had enough trials.
+        delay = processes.receive(pipe, 2 * processes.SETUP_LIMIT)
+        for step in (new_group, release, rebuild, teardown):
             gc.collect()
             rank.meet()
-            time.sleep(latency.point_in_poll(number))
-            before, began, cpu = latency.free_memory(rank), time.perf_counter(), os.times()
+            time.sleep(delay)
+            free_before = device.free_bytes()
+            cpu_before = time.process_time()
+            began = time.perf_counter()
             step()
-            seconds, cpu_seconds = time.perf_counter() - began, sum(os.times()[:2]) - sum(cpu[:2])
+            seconds = time.perf_counter() - began
+            cpu_seconds = time.process_time() - cpu_before
             rank.meet()
-            change = abs(latency.free_memory(rank) - before)
+            change = abs(device.free_bytes() - free_before)
             pipe.send({"seconds": seconds, "cpu": cpu_seconds, "bytes": change})
-    time.sleep(processes.SETUP_LIMIT)
 
 
-def measure(crew: Crew, layout: Layout, count: int, repeats: int) -> dict[str, float]:
-    """The slowest rank's medians."""
-    trials: dict[str, list[dict[str, Any]]] = {step: [] for step in _STEPS}
-    with processes.ranks(crew, _rank_main, crew.size, layout, count, repeats) as pipes:
-        for step in _STEPS * repeats:
-            trials[step].append(processes.slowest(crew, pipes, processes.SETUP_LIMIT))
+def measure(
+    crew: Crew, layout: Layout, count: int, repeats: int, allowance: float
+) -> dict[str, Any]:
+    """The slowest rank's medians, and every rank's figures in each trial."""
+    slowest: dict[str, list[dict[str, Any]]] = {step: [] for step in _STEPS}
+    trials = []
+    with processes.ranks(crew, _rank_main, crew.size, layout, count) as pipes:
+        for delay in schedule.delays(crew, repeats, allowance):
+            processes.tell(pipes, delay)
+            for step in _STEPS:
+                own = processes.answers(crew, pipes, processes.SETUP_LIMIT)
+                slowest[step].append(processes.slowest_of(crew, own))
+                trials.append({"step": step, "ranks": crew.collect(own)})
 
     def median(step: str, figure: str) -> float:
-        return float(statistics.median(trial[figure] for trial in trials[step]))
+        return float(statistics.median(trial[figure] for trial in slowest[step]))
 
     return {f"{step}_s": median(step, "seconds") for step in _STEPS} | {
         "groups": count,
         "rebuild_cpu_s": median("rebuild", "cpu"),
         "taken_mib": median("rebuild", "bytes") / 2**20,
         "returned_mib": median("release", "bytes") / 2**20,
+        "trials": trials,
     }

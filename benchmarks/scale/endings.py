@@ -19,13 +19,15 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-from .._base import timing
-from .._base.background_call import BackgroundCall
-from .._base.clock import Clock
-from .._base.stop import Cause
-from .._report import Reason
-from .._store.messages import Action
-from . import processes, replay
+from nccl_teardown._base import timing
+from nccl_teardown._base.background_call import BackgroundCall
+from nccl_teardown._base.clock import Clock
+from nccl_teardown._base.stop import Cause
+from nccl_teardown._bench import processes
+from nccl_teardown._report import Reason
+from nccl_teardown._store.messages import Action
+
+from . import replay
 from .stand_ins import StandIn
 
 _RANKS_PER_PROCESS = 128

@@ -15,15 +15,16 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from .._base.background_call import BackgroundCall
-from .._base.clock import Clock
-from .._base.stop import Cause
-from .._report import Reason
-from .._store.membership import EXPECTED
-from .._store.messages import Action
-from .._torch import store_protocol as protocol
-from .._world import survey
-from .processes import SETUP_LIMIT
+from nccl_teardown._base.background_call import BackgroundCall
+from nccl_teardown._base.clock import Clock
+from nccl_teardown._base.stop import Cause
+from nccl_teardown._bench.processes import SETUP_LIMIT
+from nccl_teardown._report import Reason
+from nccl_teardown._store.membership import EXPECTED
+from nccl_teardown._store.messages import Action
+from nccl_teardown._torch import store_protocol as protocol
+from nccl_teardown._world import survey
+
 from .stand_ins import WAKE, StandIn, Step
 
 # "notice" is a wait, and then a read of one key: the least in which news can reach every rank.

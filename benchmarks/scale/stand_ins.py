@@ -7,19 +7,19 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._base.system import System
-from .._context import Context
-from .._diagnosis.evidence import GroupState, Operation
-from .._job.attachment import open_job
-from .._job.current import assemble
-from .._job.job import Job
-from .._job.options import Options
-from .._torch import store_protocol as protocol
-from .._torch.seam import Torch
-from .._torch.store_connection import Connection
-from .._torch.store_protocol import Request
-from .._torch.stores import WorldStore
-from .._torch.target import Kind, Target
+from nccl_teardown._base.system import System
+from nccl_teardown._context import Context
+from nccl_teardown._diagnosis.evidence import GroupState, Operation
+from nccl_teardown._job.attachment import open_job
+from nccl_teardown._job.current import assemble
+from nccl_teardown._job.job import Job
+from nccl_teardown._job.options import Options
+from nccl_teardown._torch import store_protocol as protocol
+from nccl_teardown._torch.seam import Torch
+from nccl_teardown._torch.store_connection import Connection
+from nccl_teardown._torch.store_protocol import Request
+from nccl_teardown._torch.stores import WorldStore
+from nccl_teardown._torch.target import Kind, Target
 
 
 class Step(NamedTuple):
