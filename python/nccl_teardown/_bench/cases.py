@@ -9,7 +9,8 @@ import importlib.machinery
 import importlib.util
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
 RAW_STACKS = ("nonblocking", "blocking")
 TORCH_STACKS = ("nccl", "nccl2")
@@ -19,8 +20,8 @@ _RAW_OR_TORCH = (*RAW_STACKS, *TORCH_STACKS)
 SCENARIOS = ("healthy", "stuck", "one-stuck", "dead-peer", "stalled")
 # After the others, the ranks cannot make their communicators again.
 REPEATABLE = ("healthy", "stuck", "one-stuck")
-# On how many communicators rank 0 has a collective that no peer joins. Aborting in turn gets past
-# one, and deadlocks on two.
+# On how many communicators rank 0 has a collective that no peer joins. Aborting in turn can get
+# past one, and never past two.
 STUCK_COMMUNICATORS = {"stuck": 2, "one-stuck": 1, "dead-peer": 2}
 # Megatron chooses its own number of groups. This only sets the cut-off.
 _MEGATRON_GROUPS = 24
@@ -108,9 +109,9 @@ class Case:
         return f"{self.setting}, {self.contender}"
 
 
-def case_of(row: dict[str, object]) -> Case:
+def case_of(row: dict[str, Any]) -> Case:
     """The case that a row of the results is for."""
-    return Case(**{field: row[field] for field in Case.__dataclass_fields__})  # type: ignore[arg-type]
+    return Case(**{field.name: row[field.name] for field in fields(Case)})
 
 
 def installed(module: str) -> bool:

@@ -71,7 +71,7 @@ def _scenarios(options: argparse.Namespace, ranks: int) -> list[str]:
     return [name for name in chosen if ranks > 1 or name not in cases.STUCK_COMMUNICATORS]
 
 
-def grid(options: argparse.Namespace, suite: str, ranks: int) -> list[Case]:
+def _grid(options: argparse.Namespace, suite: str, ranks: int) -> list[Case]:
     """The cases of the latency suite or the leaks suite, if it was chosen."""
     if suite not in options.suites:
         return []
@@ -112,8 +112,8 @@ class Planner:
         self._options = options
         self._layout = layout
         self._wants_targets = "targets" in options.suites
-        self._timed = grid(options, "latency", layout.size)
-        self._cycled = grid(options, "leaks", layout.size)
+        self._timed = _grid(options, "latency", layout.size)
+        self._cycled = _grid(options, "leaks", layout.size)
         self._has_nvrx = "NVRx abort" in cases.available_contenders()
         if layout.size == 1 and (self._wants_targets or "recovery" in options.suites):
             raise ValueError("the recovery and targets suites need at least two ranks")

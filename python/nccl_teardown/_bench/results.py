@@ -60,7 +60,9 @@ def make_folder(folder: Path) -> None:
 
 
 def _from_schema_1(stored: dict[str, Any]) -> dict[str, Any]:
-    results = empty() | {"complete": True} | stored | {"schema_version": SCHEMA_VERSION}
+    results = empty()
+    results["complete"] = True
+    results.update(stored, schema_version=SCHEMA_VERSION)
     for row in results["latency"]:
         ranks = 1 if row["scenario"] == "stalled" else results["layout"]["ranks"]
         row.update(size=None, depth=0, ranks=ranks, timers={})

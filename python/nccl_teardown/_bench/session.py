@@ -71,7 +71,8 @@ class Session:
         self._has_failed = False
         self._can_plot = importlib.util.find_spec("matplotlib") is not None
         nodes = crew.combine(platform.node(), lambda hosts: len(set(hosts)))
-        self._results = results.empty() | {
+        self._results = results.empty()
+        self._results |= {
             "environment": machine.describe(),
             "has_no_device": plan.has_no_device,
             "layout": {"ranks": layout.size, "nodes": nodes, **vars(layout)},

@@ -45,8 +45,9 @@ def _as_long(bound: float | None = None) -> Goal:
     return Goal(is_speed_up=False, bound=bound)
 
 
-def _teardowns() -> Iterator[tuple[str, Case, Case, Goal]]:
-    """The name, our case, the peer's case, and the goal."""
+def _teardowns(*, is_classic: bool) -> Iterator[tuple[str, Case, Case, Goal]]:
+    """The name, our case, the peer's case, and the goal. NVRx is only a fair peer on torch's
+    classic backend: on the newer one, its aborts wait for each other."""
 
     def one(contender: str, stack: str = "blocking") -> Case:
         return Case(stack, "healthy", 1, contender)
@@ -58,12 +59,8 @@ def _teardowns() -> Iterator[tuple[str, Case, Case, Goal]]:
         bare = one(f"one {call}")
         against = f"against ncclComm{call.title()}"
         for stack in RAW_STACKS:
-            yield (
-                f"one {stack} communicator's {call}, {against}",
-                one(ours, stack),
-                bare,
-                _faster(5),
-            )
+            name = f"one {stack} communicator's {call}, {against}"
+            yield name, one(ours, stack), bare, _faster(5)
         name = f"one communicator's {call} as our first call, {against}"
         yield name, one(f"{ours} first call"), bare, _faster()
 
@@ -76,7 +73,7 @@ def _teardowns() -> Iterator[tuple[str, Case, Case, Goal]]:
 
     nvrx = groups(_NVRX)
     name = f"abort of {label} after install(), against NVRx"
-    yield name, groups("ours abort"), nvrx, _faster(2.5)
+    yield name, groups("ours abort"), nvrx, _faster(2.5 if is_classic else None)
     name = f"abort of {label} as our first call, against NVRx"
     yield name, groups("ours abort first call"), nvrx, _faster()
 
@@ -88,7 +85,7 @@ def _teardowns() -> Iterator[tuple[str, Case, Case, Goal]]:
 def cases(*, with_nvrx: bool) -> list[Case]:
     """The latency cases that the targets need."""
     found = []
-    for _, ours, peer, _ in _teardowns():
+    for _, ours, peer, _ in _teardowns(is_classic=True):
         if with_nvrx or peer.contender != _NVRX:
             found += [ours, peer]
     return list(dict.fromkeys(found))
@@ -97,7 +94,8 @@ def cases(*, with_nvrx: bool) -> list[Case]:
 def _pairs(results: dict[str, Any]) -> Iterator[tuple[str, float, float, Goal]]:
     """The name, our seconds, the peer's seconds, and the goal. NaN is for what is missing."""
     times = ratios.times_of(results["latency"])
-    for name, ours, peer, goal in _teardowns():
+    is_classic = results["environment"]["torch"]["nccl_backend"] == "ProcessGroupNCCL"
+    for name, ours, peer, goal in _teardowns(is_classic=is_classic):
         yield name, times.get(ours, math.nan), times.get(peer, math.nan), goal
 
     def seconds(figures: dict[str, float], name: str) -> float:
@@ -107,12 +105,8 @@ def _pairs(results: dict[str, Any]) -> Iterator[tuple[str, float, float, Goal]]:
     for doing in ("blocked", "working"):
         row = exits.get(doing, {})
         name = f"exception to torchrun's end, peer {doing}, against plain torch"
-        yield (
-            name,
-            seconds(row, "ours_torchrun_s"),
-            seconds(row, "plain_torchrun_s"),
-            _as_long(1.25),
-        )
+        plain = seconds(row, "plain_torchrun_s")
+        yield name, seconds(row, "ours_torchrun_s"), plain, _as_long(1.25)
 
     recovery = results["recovery"]
     for kind in ("raw", "group"):
