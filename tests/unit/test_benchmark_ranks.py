@@ -1,9 +1,12 @@
 """The benchmark's parts that run inside a rank, and its example, on the simulated device."""
 
+import os
 import re
+import time
 
 import pytest
 
+from support import rank
 from support.launcher import ROOT
 
 
