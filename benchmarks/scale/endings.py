@@ -1,4 +1,8 @@
-"""A large job's ending against a real TCPStore, with threads of several processes for its ranks."""
+"""A large job's ending against a real TCPStore, with threads of several processes for its ranks.
+
+One process serves the store, and its CPU time is sampled. The others hold their ranks at a gate
+until all are ready, so that only the ending is measured.
+"""
 
 from __future__ import annotations
 

@@ -104,9 +104,10 @@ def _pairs(results: dict[str, Any]) -> Iterator[tuple[str, float, float, Goal]]:
     exits = {row["peer"]: row for row in results["exit"]}
     for doing in ("blocked", "working"):
         row = exits.get(doing, {})
-        name = f"exception to torchrun's end, peer {doing}, against plain torch"
-        plain = seconds(row, "plain_torchrun_s")
-        yield name, seconds(row, "ours_torchrun_s"), plain, _as_long(1.25)
+        against = f"peer {doing}, against plain torch"
+        for end, key, bound in (("torchrun's", "torchrun_s", 1.25), ("the last rank's", "s", None)):
+            name = f"exception to {end} end, {against}"
+            yield name, seconds(row, f"ours_{key}"), seconds(row, f"plain_{key}"), _as_long(bound)
 
     recovery = results["recovery"]
     for kind in ("raw", "group"):
