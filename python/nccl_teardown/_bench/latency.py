@@ -108,6 +108,18 @@ def _rank_main(rank: Rank, pipe: Connection, setup: _Setup) -> None:
     time.sleep(processes.SETUP_LIMIT)
 
 
+def _await_scenario(crew: Crew, pipes: dict[int, Connection], case: Case) -> None:
+    if not case.depth:
+        processes.answers(crew, pipes, processes.SETUP_LIMIT)
+        return
+    try:
+        processes.answers(crew, pipes, 2 * case.cut_off)
+    except TimeoutError:
+        raise RuntimeError(
+            f"rank 0 blocked: the device's launch queue may not hold {case.depth} collectives"
+        ) from None
+
+
 def _remake(crew: Crew, pipes: dict[int, Connection], case: Case) -> dict[str, Any]:
     processes.tell(pipes, crew.free_port())  # Plain torch needs a fresh store.
     try:
@@ -131,13 +143,7 @@ def _trial(crew: Crew, setup: _Setup, delay: float, remake: bool) -> dict[str, A
     load = machine.load_of(crew)
     with processes.ranks(crew, _rank_main, setup.layout.size, setup) as pipes:
         processes.answers(crew, pipes, processes.SETUP_LIMIT)
-        try:
-            processes.answers(crew, pipes, processes.SETUP_LIMIT / 5 + case.cut_off)
-        except TimeoutError as error:
-            raise RuntimeError(
-                f"rank 0 blocked while it enqueued its work ({error}); "
-                f"the launch queue may not hold a depth of {case.depth}"
-            ) from None
+        _await_scenario(crew, pipes, case)
 
         processes.tell(pipes, time.monotonic() + _LEAD + delay)
         if case.scenario == "dead-peer":

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullLocator
 
 from .cases import RAW_STACKS, is_ours
 from .tables import Results, Row, evidence
@@ -23,7 +24,7 @@ _AXES = {
 def _panels(rows: list[Row], title: str) -> tuple[Figure, dict[str, Any]]:
     """A figure, with a panel for each scenario."""
     scenarios = list(dict.fromkeys(row["scenario"] for row in rows))
-    figure = Figure(figsize=(max(6.5, 2 + 3.2 * len(scenarios)), 3.4), layout="constrained")
+    figure = Figure(figsize=(max(6.5, 2 + 3.2 * len(scenarios)), 3.8), layout="constrained")
     figure.suptitle(title, fontsize=11)
     made = figure.subplots(1, len(scenarios), sharey=True, squeeze=False)[0]
     panels = dict(zip(scenarios, made, strict=True))
@@ -66,7 +67,12 @@ def _lines(rows: list[Row], axis: str, title: str) -> Figure:
         axes.set_xscale("symlog", base=2, linthresh=1)  # A depth can be 0.
         axes.set(xticks=values, xticklabels=values, xlabel=_AXES[axis])
         axes.set(yscale="log", ylabel="seconds")
-        axes.legend(fontsize=8)
+        axes.xaxis.set_minor_locator(NullLocator())
+        axes.yaxis.set_minor_locator(NullLocator())
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.yaxis.set_major_formatter("{x:g}")
+    lines = {line.get_label(): line for axes in panels.values() for line in axes.lines}
+    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=3, frameon=False)
     return figure
 
 
@@ -106,10 +112,15 @@ def _title(stack: str, held: dict[str, int]) -> str:
     what = f"{stack} {'communicators' if stack in RAW_STACKS else 'groups'}"
     if stack == "megatron":
         what = "the groups of Megatron"
+    elif held.get("count") == 1:
+        what = f"one {what.removesuffix('s')}"
     elif "count" in held:
         what = f"{held['count']} {what}"
-    depth = f", at a depth of {held['depth']}" if held.get("depth") else ""
-    return f"Teardown of {what}{depth}"
+    if held.get("ranks", 1) > 1:
+        what += f" on {held['ranks']} ranks"
+    if held.get("depth"):
+        what += f", at a depth of {held['depth']}"
+    return f"Teardown of {what}"
 
 
 def save(results: Results, folder: Path) -> None:
