@@ -10,12 +10,12 @@ from nccl_teardown._context import Context
 from nccl_teardown._errors import exit_code
 from nccl_teardown._job.attachment import install_with, world_changed
 from nccl_teardown._job.current import assemble
-from nccl_teardown._job.ending import end_for_caller
 from nccl_teardown._job.job import Job
 from nccl_teardown._job.options import Options
 from nccl_teardown._job.runner import Lifetime
 from nccl_teardown._job.save import Save
 from nccl_teardown._job.saving import add_save
+from nccl_teardown._teardown.ending import end_for_caller
 from nccl_teardown._teardown.request import Request
 
 from .fakes import FakeSystem, FakeTorch, nothing
@@ -98,7 +98,7 @@ class Rank:
     def destroy_process_group(self, group=None, *, timeout=30, hooks=0, **options):
         request = Request.checked(self.torch, group, timeout=timeout, **options)
         with self._timed(timing.worst_destroy(timeout, request.peer_timeout or 0, hooks)):
-            self.reports.append(end_for_caller(self.process, request).report)
+            self.reports.append(end_for_caller(self.process.worlds, request).report)
         return self.reports[-1]
 
     def install(self, **options):
