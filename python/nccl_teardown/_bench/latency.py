@@ -83,7 +83,7 @@ def _rank_main(rank: Rank, pipe: Connection, setup: _Setup) -> None:
 
     own.add("teardown", seconds)
     for result in report.results:
-        for call, spent in getattr(result, "phases", {}).items():
+        for call, spent in result.phases.items():
             own.add(call, spent)
     for caller in callers:
         if (released := caller.released_at(_WATCHER_PATIENCE)) is not None:
