@@ -124,6 +124,7 @@ def _torch(group: _Group, store: WorldStore) -> Torch:
         others_work=lambda *_, **__: False,
         finished_counts=lambda **_: (),
         store_of=lambda _: store,
+        backends_of=lambda group: [group],
         target_of=lambda _, mode: Target(
             group, "0", "0", size, mode, [(Kind.OTHER, group)], range(size)
         ),
