@@ -95,6 +95,7 @@ class _Store(WorldStore):
 
 class _Group:
     abort = shutdown = _nothing
+    _device_types = ()  # So torch finds no backend in it.
 
     def __init__(self, rank: int, size: int) -> None:
         self._rank, self._size = rank, size
@@ -124,7 +125,6 @@ def _torch(group: _Group, store: WorldStore) -> Torch:
         others_work=lambda *_, **__: False,
         finished_counts=lambda **_: (),
         store_of=lambda _: store,
-        backends_of=lambda group: [group],
         target_of=lambda _, mode: Target(
             group, "0", "0", size, mode, [(Kind.OTHER, group)], range(size)
         ),
