@@ -21,7 +21,7 @@ from .._context import Context, current_context
 from .._errors import NcclError, NcclResult, TeardownError
 from .._report import Report, Result, log, log_escalations, worst_of
 from . import inputs, owners
-from .handle import RawHandle, prepare_wake, unpack
+from .handle import ALL_IS_WELL, RawHandle, prepare_wake, unpack
 from .status import Phase, Status, stream_busy_for
 from .teardown import RawTeardown
 
@@ -131,14 +131,14 @@ class Communicator:
         Raises TimeoutError or NcclError. The communicator still needs its teardown after either.
         """
         limit = arguments.seconds("timeout", timeout)
-        self._raw.notice_owners_free()
-        # In slices, so that signals are handled. The first one nearly always does.
-        phase, error = unpack(self._native.wait_ready(min(limit, timing.SIGNAL_SLICE)))
-        if phase is Phase.READY and error is NcclResult.SUCCESS:
+        status = self._raw.status()
+        if status is ALL_IS_WELL:
             return
-        deadline = current_context().clock.after(limit - timing.SIGNAL_SLICE)
+        phase, error = status
+        deadline = current_context().clock.after(limit)
         while _is_busy(phase, error) and not deadline.passed():
             self._raw.notice_owners_free()
+            # In slices, so that signals are handled.
             seconds = min(deadline.remaining(), timing.SIGNAL_SLICE)
             phase, error = unpack(self._native.wait_ready(seconds))
         self._raise_unless_ready(phase, error, limit)

@@ -45,6 +45,7 @@ _USUAL = {
     for phase in (Phase.INITIALIZING, Phase.READY)
     for code in (NcclResult.SUCCESS, NcclResult.IN_PROGRESS)
 }
+ALL_IS_WELL = _USUAL[_PHASES.index(Phase.READY)]
 
 
 def prepare_wake(context: Context, library: _core.Library) -> bool:

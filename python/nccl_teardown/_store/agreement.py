@@ -71,9 +71,8 @@ class Agreement:
         self._hear_verdict()
         vote = self._arriving = self._start("vote", lambda: ballot.arrive(voting=True))
         if self.stop.wait(deadline, vote.ended, self.verdicts):
-            self.stop.wait(
-                deadline.within(max(timing.LATE, 5 * timing.crowd(member.size))), self.verdicts
-            )
+            patience = deadline.within(max(timing.LATE, 5 * timing.crowd(member.size)))
+            self.stop.wait(patience, self.verdicts, member.news.verdict_is_mixed)
 
         def take_back() -> None:
             self._clock.never().wait(vote.ended)

@@ -71,7 +71,7 @@ class Ballot:
         member = self._member
         action = Action.MIXED if total >= _OBJECTING else Action.DESTROY
         verdict = member.write_once(self.verdict, member.message(action))
-        if self.name == WORLD and verdict.action is Action.DESTROY:
+        if self.name == WORLD and verdict.everyone_voted:
             member.news.post(verdict)
         return verdict.everyone_voted
 

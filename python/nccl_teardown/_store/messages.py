@@ -27,7 +27,7 @@ _KEPT = 64
 
 class Action(TextEnum):
     # Verdicts. ABORT is also an objection to one group, and the news that the job has failed. As
-    # news, DESTROY and FOLLOW are the world's verdict.
+    # news, DESTROY, MIXED and FOLLOW are the world's verdict.
     DESTROY = "destroy"
     MIXED = "mixed"  # Destroy the groups that nobody objected to.
     FOLLOW = "follow"  # A peer is inside torch's own destroy, and waits there for us.
@@ -140,6 +140,7 @@ class News:
         self._final = Latch[tuple[int, Message]]()  # With its index.
         self._posting: Latch[None] | None = None
         self.has_told_verdict = False
+        self.verdict_is_mixed = Latch[None]()  # Its details are in the ballot.
         # Called with the world's verdict, if that comes as news. It must not block.
         self.on_verdict: Callable[[Message], None] = lambda verdict: None
 
@@ -163,6 +164,8 @@ class News:
             self.has_told_verdict = True
             is_abort = news.action is Action.LEFT
             self.on_verdict(dataclasses.replace(news, action=Action.ABORT) if is_abort else news)
+        if news.action is Action.MIXED:
+            self.verdict_is_mixed.set(None)
         if news.action is Action.WAITING:
             self._renewal = self._clock.after(timing.WATCH_RENEWAL)
         return news
