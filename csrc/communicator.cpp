@@ -280,11 +280,18 @@ bool Communicator::disown() {
 }
 
 void Communicator::freedElsewhere(Outcome outcome) {
-  if (!disown()) return;
-  Lock held = lock();
-  handle_ = nullptr;
-  result_ = {outcome, Reason::requested, kSuccess, "its owner", 0, {}};
-  phase_ = Phase::closed;
+  if (inherited()) return;
+  {
+    // In one step, or a second caller could return while the handle still looks open.
+    Lock held = lock();
+    if (phase_ >= Phase::closing || disowned_) return;
+    disowned_ = true;
+    handle_ = nullptr;
+    result_ = {outcome, Reason::requested, kSuccess, "its owner", 0, {}};
+    phase_ = Phase::closed;
+    changed_.notify_all();
+  }
+  forget(this);
 }
 
 // The caller holds the lock. Adds the time so far to the stage that is under way.
