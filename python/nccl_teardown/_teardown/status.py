@@ -21,6 +21,7 @@ from .._torch.registries import Group
 
 _IDLE = Status(Phase.READY, NcclResult.SUCCESS, 0.0)
 _CLOSING = Status(Phase.CLOSING, NcclResult.SUCCESS)
+_CANNOT_TELL = Status(Phase.READY, NcclResult.SUCCESS)
 _IDLE_LASTS = 0.25  # An error, or an abort behind our back, shows after this at the latest.
 # torch does not keep NCCL's own code.
 _CODES = {"TIMEOUT": NcclResult.TIMEOUT, "REMOTE_ERROR": NcclResult.REMOTE_ERROR}
@@ -45,12 +46,16 @@ def status_of_groups(context: Context, target: object, stream: Any) -> Status:
     if (ended := _if_ended(context, named)) is not None:
         return ended
     groups = named
-    if target is None or target is world:
+    is_world = target is None or target is world
+    if is_world:
         groups = [group for group in torch.groups() if _if_ended(context, [group]) is None]
     status, keep = _of_open_groups(context, groups, stream, address)
     # Asked again, since an abort may be what ended the work.
     if (ended := _if_ended(context, named)) is not None:
         return ended
+    # A subgroup that is closing has not been read, and its work may be unfinished.
+    if is_world and status.busy_for == 0 and _any_is_closing(context, torch.groups()):
+        return _CANNOT_TELL
     if keep is not None and target is not None and named:
         _remember(context, target, named, keep)
     return status
@@ -112,6 +117,10 @@ def _if_ended(context: Context, groups: list[Group]) -> Status | None:
     if len(ended) < len(found) or any(status.phase is Phase.CLOSING for status in ended):
         return _CLOSING
     return min(ended, key=lambda status: status.outcome is Outcome.DESTROYED)
+
+
+def _any_is_closing(context: Context, groups: list[Group]) -> bool:
+    return any(_end_of(context, group) is _CLOSING for group in groups)
 
 
 def _is_being_freed(context: Context, group: Group) -> bool:
