@@ -7,6 +7,7 @@
 #include <map>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 namespace {
 
@@ -14,6 +15,7 @@ using Clock = std::chrono::steady_clock;
 using Lock = std::unique_lock<std::mutex>;
 using std::chrono::milliseconds;
 
+constexpr int kInternalError = 3;
 constexpr int kInvalidArgument = 4;
 constexpr int kInProgress = 7;
 
@@ -23,8 +25,11 @@ struct Comm {
   std::mutex mutex;
   std::condition_variable changed;
   bool released = false, flag = false, freeEntered = false, finalizeCalled = false;
+  bool finalizedByProgram = false;  // With ncclCommFinalize or ncclCommRevoke.
+  bool holdsFrees = false;
+  int refusal = 0;  // A non-blocking communicator keeps it as its error.
   int inside = 0, pollers = 0, freed = kNotFreed;
-  Clock::time_point busyUntil;  // Of a non-blocking init.
+  Clock::time_point busyUntil;  // Of a non-blocking init, or of the program's call.
   std::thread::id issuer;       // Of the last non-blocking call.
   const char* violation = nullptr;
 
@@ -36,7 +41,8 @@ struct Comm {
     if (script.asyncError && Clock::now() >= born + milliseconds(script.errorAfterMs)) {
       return script.asyncError;
     }
-    bool finalizing = finalizeCalled && !script.blocking && workPending();
+    if (refusal) return refusal;
+    bool finalizing = (finalizeCalled || finalizedByProgram) && !script.blocking && workPending();
     return finalizing || Clock::now() < busyUntil ? kInProgress : 0;
   }
   // Plays the call's fault, and returns what the call must return.
@@ -55,6 +61,14 @@ struct Comm {
   void awaitWork(Lock& lock) {
     changed.wait(lock, [&] { return !workPending(); });
   }
+  void finalizeForProgram() {
+    finalizedByProgram = true;
+    if (!script.blocking) busyUntil = Clock::now() + milliseconds(script.lateMs);
+  }
+  // Whether a poll would show that the program's own call is in progress.
+  bool showsProgramsCall() const {
+    return finalizedByProgram && state() == kInProgress && script.faults[kPoll] != kFails;
+  }
 };
 
 std::mutex registryMutex;
@@ -63,6 +77,14 @@ auto& byDevice = *new std::multimap<int, Comm*>;
 thread_local int boundDevice = -1;
 thread_local int groupDepth = 0;
 thread_local Comm* queuedAbort = nullptr;
+
+std::vector<Comm*> onDevice(int device) {
+  Lock registry(registryMutex);
+  std::vector<Comm*> found;
+  auto [entry, end] = byDevice.equal_range(device);
+  for (; entry != end; ++entry) found.push_back(entry->second);
+  return found;
+}
 
 // One call on a communicator, from entry to return.
 struct Entry {
@@ -81,10 +103,19 @@ struct Entry {
     comm.require(comm.inside == 1, "freed while another thread was inside");
     comm.freeEntered = true;
   }
+  void finishFree(FakeFreed how) {
+    lock.unlock();
+    for (Comm* other : onDevice(boundDevice)) {
+      Lock others(other->mutex);
+      if (other->holdsFrees) other->awaitWork(others);
+    }
+    lock.lock();
+    comm.freed = how;
+  }
   int freeAborted() {
     beginFree();
     if (int error = comm.play(kAbort, lock)) return error;
-    comm.freed = kFreedByAbort;
+    finishFree(kFreedByAbort);
     return 0;
   }
 };
@@ -127,6 +158,25 @@ const char* fakeViolation(void* handle) {
   std::lock_guard lock(static_cast<Comm*>(handle)->mutex);
   return static_cast<Comm*>(handle)->violation;
 }
+
+void fakeProgramFinalizes(void* handle) { Entry(handle).comm.finalizeForProgram(); }
+
+void fakeProgramRevokes(void* handle) {
+  Entry entry(handle);
+  entry.comm.script.stuck = false;
+  entry.comm.changed.notify_all();
+  entry.comm.finalizeForProgram();
+}
+
+void fakeProgramFrees(void* handle, FakeFreed how) {
+  Entry entry(handle);
+  entry.comm.freeEntered = true;
+  entry.comm.freed = how;
+  entry.comm.flag = true;
+  entry.comm.changed.notify_all();
+}
+
+void fakeHoldFrees(void* handle) { Entry(handle).comm.holdsFrees = true; }
 
 #ifndef FAKE_VERSION
 #define FAKE_VERSION 22105
@@ -174,8 +224,14 @@ int ncclCommFinalize(void* handle) {
   entry.requireBound();
   comm.require(!comm.finalizeCalled, "finalized twice");
   comm.require(comm.state() != kInProgress, "finalized while a call was in progress");
-  if (int error = comm.play(kFinalize, entry.lock)) return error;
+  if (int error = comm.play(kFinalize, entry.lock)) {
+    return error == kInvalidArgument ? kInternalError : error;
+  }
   comm.finalizeCalled = true;
+  if (comm.finalizedByProgram) {  // NCCL cannot be asked beforehand, so one try breaks no rule.
+    if (!comm.script.blocking) comm.refusal = kInvalidArgument;
+    return kInvalidArgument;
+  }
   if (!comm.script.blocking) return comm.issuer = std::this_thread::get_id(), kInProgress;
   comm.awaitWork(entry.lock);
   return 0;
@@ -197,7 +253,7 @@ int ncclCommDestroy(void* handle) {
     return error;
   }
   comm.awaitWork(entry.lock);
-  comm.freed = kFreedByDestroy;
+  entry.finishFree(kFreedByDestroy);
   return 0;
 }
 
@@ -205,6 +261,7 @@ int ncclCommAbort(void* handle) {
   Entry entry(handle);
   Comm& comm = entry.comm;
   bool foreign = comm.issuer != std::thread::id() && comm.issuer != std::this_thread::get_id();
+  foreign |= comm.showsProgramsCall();
   comm.require(comm.script.version >= 21900 || !foreign, "aborted from another thread on 2.18");
   comm.require(!comm.flag, "aborted twice");
   comm.flag = true;
@@ -234,11 +291,7 @@ int hipSetDevice(int device) { return boundDevice = device, 0; }
 int hipMemGetInfo(size_t*, size_t*) { return 0; }
 
 int hipDeviceSynchronize() {
-  Lock registry(registryMutex);
-  auto [begin, end] = byDevice.equal_range(boundDevice);
-  std::multimap<int, Comm*> onDevice(begin, end);
-  registry.unlock();
-  for (auto [device, comm] : onDevice) {
+  for (Comm* comm : onDevice(boundDevice)) {
     Lock lock(comm->mutex);
     comm->awaitWork(lock);
   }

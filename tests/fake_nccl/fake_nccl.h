@@ -19,7 +19,7 @@ struct FakeScript {
   int asyncError;  // What polls report, once errorAfterMs has passed.
   int errorAfterMs;
   int lateMs;
-  int failure;  // What a call that fails returns.
+  int failure;  // What a call that fails returns. Finalize keeps 4 for its refusals, and gives 3.
   int faults[kFakeCalls];
 };
 
@@ -30,6 +30,14 @@ void fakeRelease(void* comm);
 int fakeFreed(void* comm);
 // The first rule that was broken, or null.
 const char* fakeViolation(void* comm);
+
+// Calls that the program makes itself. They play no fault and never block, so a blocking
+// communicator must not be stuck when it is finalized.
+void fakeProgramFinalizes(void* comm);
+void fakeProgramRevokes(void* comm);
+void fakeProgramFrees(void* comm, FakeFreed how);
+// From now on every free on its device waits for this communicator's work, as CUDA's frees do.
+void fakeHoldFrees(void* comm);
 
 struct FakeId {
   char bytes[128];

@@ -1,5 +1,9 @@
 // Seeded fault schedules for the native teardown, on the fake NCCL.
 //
+// A schedule tears down one to three communicators, its subjects, while other threads poll them and
+// meddle. The program may have finalized, revoked or freed a subject itself. A bystander is a stuck
+// communicator on the same device that the teardown does not name, and that holds up every free.
+//
 //   campaign FIRST COUNT   runs those seeds, and prints a count of each outcome
 //   campaign naive         does "destroy, time out, then abort", and prints what the fake saw
 #include <dlfcn.h>
@@ -7,6 +11,7 @@
 #include <atomic>
 #include <cstdio>
 #include <cstring>
+#include <list>
 #include <random>
 #include <string>
 #include <thread>
@@ -24,8 +29,18 @@ constexpr int kAtOnce = 24;
 constexpr double kTimeout = 0.2;
 constexpr double kSlack = 10;  // For a sanitizer on a busy machine.
 constexpr int kVersions[] = {21803, 22105, 22602, 23203};
+constexpr int kFirstWithRevoke = 22807;
 
-std::atomic<int> failures{0}, outcomes[4], disowned{0};
+// What the program has done to a subject before the teardown.
+enum Prelude { kNothing, kFinalized, kRevoked, kFreedElsewhere, kPreludes };
+
+std::atomic<int> failures{0}, outcomes[4], disowned{0}, preludes[kPreludes], bystanders{0};
+std::atomic<long> pollsWhileClosing{0};
+
+void breach(int seed, const char* what) {
+  ++failures;
+  printf("seed %d: %s\n", seed, what);
+}
 
 NcclApi fakeApi(int version) {
   NcclApi api;
@@ -56,6 +71,65 @@ struct Subject {
   void* fake = nullptr;
   std::shared_ptr<Communicator> comm;
   bool created = false, disowned = false, abortAsked = false;
+  Prelude prelude = kNothing;
+  FakeFreed ownersFree = kNotFreed;
+
+  // Every thread does this before it touches the handle, as the Python layer does.
+  void noticeOwnersFree() const {
+    if (ownersFree == kNotFreed) return;
+    comm->freedElsewhere(ownersFree == kFreedByAbort ? Outcome::aborted : Outcome::destroyed);
+  }
+};
+
+// A thread that makes the calls behind `status`, from its construction until its destruction.
+class Poller {
+ public:
+  Poller(int seed, const Subject& subject, milliseconds pause)
+      : seed_(seed), subject_(subject), pause_(pause), thread_([this] { run(); }) {}
+  ~Poller() {
+    isOver_ = true;
+    thread_.join();
+  }
+
+  // Whether a whole poll begins and ends between now and `deadline`.
+  bool pollsBy(Deadline deadline) const {
+    for (int wanted = polls_ + 2; polls_ < wanted; std::this_thread::sleep_for(pause_)) {
+      if (Clock::now() >= deadline) return false;
+    }
+    return true;
+  }
+
+ private:
+  void run() {
+    for (; !isOver_; ++polls_) {
+      if (const char* what = poll()) breach(seed_, what);
+      std::this_thread::sleep_for(pause_);
+    }
+  }
+
+  const char* poll() {
+    Communicator& comm = *subject_.comm;
+    subject_.noticeOwnersFree();
+    bool hadEnded = comm.wait(Clock::now());
+    Status before = last_;
+    last_ = polls_ % 4 == 3 ? comm.waitReady(Clock::now()) : comm.status();
+    comm.isAborted();
+    comm.membership();
+    pollsWhileClosing += last_.phase == Phase::closing;
+    if (last_.phase < before.phase) return "a phase went backwards";
+    if (isError(before.error) && last_.error != before.error) return "an error was forgotten";
+    if (hadEnded && last_.phase != Phase::closed) return "not closed after its teardown";
+    if (last_.phase != Phase::closed) return nullptr;
+    return comm.result().outcome == Outcome::abandoned ? "closed without an outcome" : nullptr;
+  }
+
+  const int seed_;
+  const Subject& subject_;
+  const milliseconds pause_;
+  Status last_{Phase::initializing, kSuccess};
+  std::atomic<int> polls_{0};
+  std::atomic<bool> isOver_{false};
+  std::thread thread_;
 };
 
 class Schedule {
@@ -65,6 +139,9 @@ class Schedule {
   void run() {
     subjects_.resize(1 + below(3));
     for (Subject& subject : subjects_) prepare(subject);
+    for (Subject& subject : subjects_) playPrelude(subject);
+    if (below(8) == 0) addBystander();
+    for (Subject& subject : subjects_) startPollers(subject);
     std::vector<std::thread> meddlers;
     for (Subject& subject : subjects_) meddle(subject, meddlers);
     for (Subject& subject : subjects_) use(subject, meddlers);
@@ -75,18 +152,20 @@ class Schedule {
     for (Subject& subject : subjects_) subject.comm->wait(deadline);
     expect(secondsBetween(deadline, Clock::now()) < kSlack, "the wait outlasted its deadline");
     for (Subject& subject : subjects_) checkAtDeadline(subject);
+    // The calls that hang are still hanging, so a poll that waits for one cannot end.
+    for (Poller& poller : pollers_) expect(poller.pollsBy(deadlineAfter(kSlack)), "a poll blocked");
     for (std::thread& meddler : meddlers) meddler.join();
+    if (bystander_.comm) abortBystander();
     for (Subject& subject : subjects_) fakeRelease(subject.fake);
     for (Subject& subject : subjects_) checkAtEnd(subject);
+    if (bystander_.comm) checkAtEnd(bystander_);
   }
 
  private:
   int below(int bound) { return static_cast<int>(random_() % bound); }
 
-  void expect(bool holds, const char* breach) {
-    if (holds) return;
-    ++failures;
-    printf("seed %d: %s\n", seed_, breach);
+  void expect(bool holds, const char* what) {
+    if (!holds) breach(seed_, what);
   }
 
   void prepare(Subject& subject) {
@@ -94,7 +173,7 @@ class Schedule {
     script = {api_.version, seed_,         below(2),     below(2), below(5) ? 0 : 6,
               below(150),   1 + below(40), 1 + below(5), {}};
     for (int& fault : script.faults) {
-      fault = below(5) ? kWorks : 1 + below(3);
+      fault = callsWork_ || below(5) ? kWorks : 1 + below(3);
       hangs_ |= fault == kHangs;
       faultless_ &= fault == kWorks;
     }
@@ -108,15 +187,66 @@ class Schedule {
     } else {
       subject.comm = Communicator::adopt(api_, subject.fake, seed_);
     }
+    subject.disowned = below(20) == 0;
+  }
+
+  void playPrelude(Subject& subject) {
+    if (subject.created || subject.disowned || below(2)) return;
+    const FakeScript& script = subject.script;
+    int choice = below(4);
+    if (choice == 0) {
+      subject.prelude = kFreedElsewhere;
+      subject.ownersFree = script.stuck || below(2) ? kFreedByAbort : kFreedByDestroy;
+      subject.abortAsked = subject.ownersFree == kFreedByAbort;
+      fakeProgramFrees(subject.fake, subject.ownersFree);
+    } else if (choice != 1 && api_.version >= kFirstWithRevoke) {
+      subject.prelude = kRevoked;
+      fakeProgramRevokes(subject.fake);
+    } else if (!(script.blocking && script.stuck)) {
+      subject.prelude = kFinalized;
+      fakeProgramFinalizes(subject.fake);
+      // Old NCCL cannot abort under another thread's call, and this one does not end.
+      hangs_ |= script.stuck && !api_.abortsFromAnyThread();
+    }
+    ++preludes[subject.prelude];
+  }
+
+  void addBystander() {
+    bystander_.script = {api_.version, seed_, below(2), true, 0, 0, 0, 0, {}};
+    bystander_.fake = fakeCreate(&bystander_.script);
+    fakeHoldFrees(bystander_.fake);
+    bystander_.comm = Communicator::adopt(api_, bystander_.fake, seed_);
+    faultless_ = false;
+    startPollers(bystander_);
+    ++bystanders;
+  }
+
+  void abortBystander() {
+    Communicator& comm = *bystander_.comm;
+    bool isUntouched = comm.status().phase == Phase::ready && !comm.isAborted();
+    expect(isUntouched && fakeFreed(bystander_.fake) == kNotFreed, "a bystander was torn down");
+    comm.requestAbort(true);
+    if (hangs_ || groupCallFails()) return;
+    for (const Subject& subject : subjects_) {
+      bool ends = subject.disowned || subject.comm->wait(deadlineAfter(kSlack));
+      expect(ends, "stuck although the bystander was aborted");
+    }
+  }
+
+  void startPollers(const Subject& subject) {
+    for (int count = subject.disowned ? 0 : below(3); count > 0; --count) {
+      pollers_.emplace_back(seed_, subject, milliseconds(1 + below(8)));
+    }
   }
 
   // Other threads poll, abort, and tear down a second time, each at a moment of its own.
   void meddle(Subject& subject, std::vector<std::thread>& threads) {
-    subject.disowned = below(20) == 0;
     for (int count = subject.disowned ? 0 : below(4); count > 0; --count) {
       int action = below(4);
       subject.abortAsked |= action == 0;
-      threads.emplace_back([comm = subject.comm, action, pause = milliseconds(below(150))] {
+      threads.emplace_back([&subject, action, pause = milliseconds(below(150))] {
+        Communicator* comm = subject.comm.get();
+        subject.noticeOwnersFree();
         Deadline until = Clock::now() + pause;
         for (; Clock::now() < until; std::this_thread::sleep_for(milliseconds(2))) {
           if (action >= 2) comm->status();
@@ -131,11 +261,13 @@ class Schedule {
   // A thread that makes calls of its own on the handle, as the block of abort_after does.
   void use(Subject& subject, std::vector<std::thread>& threads) {
     if (subject.created || subject.disowned || !api_.abortsInTwoPhases() || below(3)) return;
-    threads.emplace_back([comm = subject.comm, fake = subject.fake, calls = below(60)] {
+    threads.emplace_back([&subject, calls = below(60)] {
+      Communicator* comm = subject.comm.get();
+      subject.noticeOwnersFree();
       if (!comm->beginUse(pthread_self())) return;
       for (int call = 0; call < calls; ++call) {
         int device = 0;
-        ncclCommCuDevice(fake, &device);
+        ncclCommCuDevice(subject.fake, &device);
         std::this_thread::sleep_for(milliseconds(2));
       }
       comm->endUse(pthread_self());
@@ -144,6 +276,7 @@ class Schedule {
 
   void request(Subject& subject) {
     if (subject.disowned) return expect(subject.comm->disown(), "an open handle was not disowned");
+    subject.noticeOwnersFree();
     if (below(4) == 0) {
       subject.abortAsked = true;
       return subject.comm->requestAbort(true);
@@ -153,13 +286,14 @@ class Schedule {
 
   void checkAtDeadline(const Subject& subject) {
     if (subject.disowned) return;
-    if (!hangs_ && !groupCallFails()) {
+    if (!hangs_ && !groupCallFails() && !bystander_.comm) {
       expect(subject.comm->wait(deadlineAfter(kSlack)), "stuck although no call hangs");
     }
     Result result = subject.comm->result();
     ++outcomes[static_cast<int>(result.outcome)];
     if (result.outcome != Outcome::abandoned) checkTruth(subject, result);
-    if (result.outcome == Outcome::destroyed) expect(!subject.script.stuck, "work was discarded");
+    bool hadWork = subject.script.stuck && subject.prelude != kRevoked;
+    if (result.outcome == Outcome::destroyed) expect(!hadWork, "work was discarded");
     if (faultless_ && !subject.abortAsked) {
       expect(result.outcome == Outcome::destroyed, "a healthy communicator was not destroyed");
     }
@@ -184,13 +318,24 @@ class Schedule {
     int expected = result.outcome == Outcome::destroyed               ? kFreedByDestroy
                    : result.outcome == Outcome::aborted && !neverMade ? kFreedByAbort
                                                                       : kNotFreed;
-    expect(fakeFreed(subject.fake) == expected, "the result is not what happened");
+    int freed = fakeFreed(subject.fake);
+    // Destroy refuses one that has kept the refusal of a second Finalize, or has another error.
+    // Its work has ended, so the Abort that frees it counts as a destroy.
+    const FakeScript& script = subject.script;
+    bool wasFinalized = subject.prelude == kFinalized || subject.prelude == kRevoked;
+    bool mayHaveError = !script.blocking || script.asyncError;
+    if (wasFinalized && mayHaveError && expected == kFreedByDestroy && freed == kFreedByAbort)
+      return;
+    expect(freed == expected, "the result is not what happened");
   }
 
   int seed_;
   std::mt19937 random_;
   const NcclApi& api_;
+  const bool callsWork_ = below(6) == 0;  // Or few schedules would have a healthy teardown.
   std::vector<Subject> subjects_;
+  Subject bystander_;
+  std::list<Poller> pollers_;
   double grace_ = 0;
   bool hangs_ = false, faultless_ = true;
 };
@@ -221,8 +366,14 @@ int main(int, char** arguments) {
     });
   }
   for (std::thread& runner : runners) runner.join();
-  printf("schedules=%d destroyed=%d aborted=%d abandoned=%d failed=%d disowned=%d breaches=%d\n",
-         count, outcomes[0].load(), outcomes[1].load(), outcomes[2].load(), outcomes[3].load(),
-         disowned.load(), failures.load());
+  if (Communicator::unfinished() != 0)
+    breach(first, "in this run, a teardown counts as unfinished");
+  printf("schedules=%d destroyed=%d aborted=%d abandoned=%d failed=%d disowned=%d\n", count,
+         outcomes[0].load(), outcomes[1].load(), outcomes[2].load(), outcomes[3].load(),
+         disowned.load());
+  printf("finalized=%d revoked=%d freed_elsewhere=%d bystanders=%d polls_while_closing=%ld\n",
+         preludes[kFinalized].load(), preludes[kRevoked].load(), preludes[kFreedElsewhere].load(),
+         bystanders.load(), pollsWhileClosing.load());
+  printf("breaches=%d\n", failures.load());
   return failures != 0;
 }

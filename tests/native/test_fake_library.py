@@ -8,6 +8,7 @@ from support.launcher import TESTS, run
 
 FINALIZE, DESTROY, ABORT = 2, 3, 4
 FAILS, HANGS = 2, 3
+FINALIZES, REVOKES = "fakeProgramFinalizes", "fakeProgramRevokes"
 
 
 def build(path, *flags):
@@ -24,16 +25,19 @@ def rccl(tmp_path_factory):
     return build(tmp_path_factory.mktemp("fake") / "librccl.so.1", "-DFAKE_VERSION=22707")
 
 
-def scripted(path, stuck, error, failure, faults, mode):
+def scripted(path, blocking, stuck, error, failure, faults, mode, programs_call):
     import ctypes
 
     fake = ctypes.CDLL(path)
     fake.fakeCreate.restype = ctypes.c_void_p
     fake.fakeViolation.restype = ctypes.c_char_p
     # The version makes the fake punish a two-phase abort, which RCCL must never be given.
-    fields = [22105, 3, 1, stuck, error, 0, 0, failure, *(faults.get(call, 0) for call in range(7))]
+    fields = [22105, 3, blocking, stuck, error, 0, 0, failure]
+    fields += [faults.get(call, 0) for call in range(7)]
     handle = ctypes.c_void_p(fake.fakeCreate((ctypes.c_int * 15)(*fields)))
     comm = nt.Communicator.adopt(handle, device=3, library=path)
+    if programs_call:
+        getattr(fake, programs_call)(handle)
     status = comm.status()
     (result,) = nt.teardown([comm], timeout=1.5, grace=0.5, mode=mode).results
     assert fake.fakeViolation(handle) is None
@@ -45,6 +49,10 @@ def scripted(path, stuck, error, failure, faults, mode):
     [
         ({}, ["destroyed", "requested", ""]),
         ({"stuck": 1}, ["aborted", "grace_expired", ""]),
+        ({"programs_call": FINALIZES}, ["destroyed", "requested", ""]),
+        ({"programs_call": FINALIZES, "blocking": 0}, ["destroyed", "requested", ""]),
+        ({"programs_call": FINALIZES, "blocking": 0, "stuck": 1}, ["aborted", "grace_expired", ""]),
+        ({"programs_call": REVOKES, "stuck": 1}, ["destroyed", "requested", ""]),
         ({"error": 42}, ["aborted", "nccl_error", "UNKNOWN_42"]),
         ({"faults": {FINALIZE: FAILS}}, ["aborted", "nccl_error", "INTERNAL_ERROR"]),
         ({"faults": {DESTROY: FAILS}, "failure": 4}, ["aborted", "nccl_error", "INVALID_ARGUMENT"]),
@@ -61,7 +69,8 @@ def scripted(path, stuck, error, failure, faults, mode):
     ],
 )
 def test_the_result_says_what_the_library_did(launcher_with, rccl, script, expected):
-    defaults = {"stuck": 0, "error": 0, "failure": 3, "faults": {}, "mode": "auto"}
+    defaults = {"blocking": 1, "stuck": 0, "error": 0, "failure": 3, "faults": {}}
+    defaults |= {"mode": "auto", "programs_call": None}
     job = launcher_with(simulated=False)(scripted, size=1, path=rccl, **defaults | script).succeed()
     assert job[0].notes["result"] == expected
 
