@@ -6,6 +6,9 @@ import types
 
 from nccl_teardown._base import timing
 from nccl_teardown._base.stop import Notice
+from nccl_teardown._communicators.communicator import Communicator
+from nccl_teardown._communicators.handle import RawHandle
+from nccl_teardown._communicators.teardown import RawTeardown
 from nccl_teardown._context import Context
 from nccl_teardown._errors import exit_code
 from nccl_teardown._job.attachment import install_with, world_changed
@@ -15,9 +18,10 @@ from nccl_teardown._job.options import Options
 from nccl_teardown._job.runner import Lifetime
 from nccl_teardown._job.save import Save
 from nccl_teardown._job.saving import add_save
-from nccl_teardown._teardown.ending import end_for_caller
+from nccl_teardown._teardown.ending import BackgroundEnding, end_for_caller
 from nccl_teardown._teardown.request import Request
 
+from .communicators import LIBRARY, NativeCommunicator
 from .fakes import FakeSystem, FakeTorch, nothing
 from .scheduler import ProcessClock, Scheduler
 from .store import Link, Server
@@ -100,6 +104,31 @@ class Rank:
         with self._timed(timing.worst_destroy(timeout, request.peer_timeout or 0, hooks)):
             self.reports.append(end_for_caller(self.process.worlds, request).report)
         return self.reports[-1]
+
+    def new_communicator(self, name):
+        native = NativeCommunicator(self.torch, name)
+        self.torch.natives.append(native)
+        return Communicator._wrap(RawHandle(self.process.context, native, LIBRARY, name))
+
+    def teardown(self, targets, *, timeout=30, hooks=0, in_background=False, **options):
+        """For groups together with raw communicators. In the background it is `start_teardown`,
+        followed by the wait."""
+        groups = [target for target in targets if self.torch.is_group(target)]
+        request = Request.checked(self.torch, groups, timeout=timeout, **options)
+        modes = {target._raw: request.mode for target in targets if target not in groups}
+        if modes:
+            context = self.process.context
+            raw = RawTeardown(context, modes, request.budget, peer_timeout=request.peer_timeout)
+            request = request.with_communicators(raw, targets)
+        with self._timed(timing.worst_destroy(timeout, request.peer_timeout or 0, hooks)):
+            if in_background:
+                pending = BackgroundEnding(self.process.worlds, request)
+                pending.is_over(timing.FOREVER)
+                report = pending.report()
+            else:
+                report = end_for_caller(self.process.worlds, request).report
+            self.reports.append(report)
+        return report
 
     def install(self, **options):
         install_with(Options(**options), {}, self.process)

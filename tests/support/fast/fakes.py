@@ -9,6 +9,7 @@ from nccl_teardown._base import timing
 from nccl_teardown._base.clock import Latch
 from nccl_teardown._base.threads import Place
 from nccl_teardown._diagnosis.evidence import GroupState, Operation
+from nccl_teardown._torch.backlog import Backlog
 from nccl_teardown._torch.calls import Activity
 from nccl_teardown._torch.seam import Torch
 from nccl_teardown._torch.target import Kind, Target
@@ -24,11 +25,13 @@ class Group:
     """It is its own NCCL backend."""
 
     bound_device_id = None
+    description = ""
 
     def __init__(self, torch, name, rank, members):
         self._torch, self.name, self._rank, self.members = torch, name, rank, members
         self.frees, self.work, self.started = [], None, 0
         self.aborted, self.pending = Latch(), []  # The numbers of its unfinished collectives.
+        self.has_lost_work = False
 
     def rank(self):
         return self._rank
@@ -59,6 +62,7 @@ class Group:
 
     def abort(self):
         self.frees.append("abort")
+        self.has_lost_work = bool(self.unfinished())
         self.aborted.set(None)
         self._free()
 
@@ -83,6 +87,7 @@ class FakeTorch(Torch):
         self.device = Device(clock, meetings)
         self.clock, self._link, self.world_changed = clock, link, nothing
         self.made, self._live = [], []
+        self.natives = []  # Of the raw communicators on its device.
         self._counts, self._moved, self._idle = None, 0, 0
         self.watchdogs.is_lethal = nothing
 
@@ -110,9 +115,8 @@ class FakeTorch(Torch):
 
     def target_of(self, group, mode):
         key = f"{group.name}-{group.members[0]}"
-        return Target(
-            group, group.name, key, group.size(), mode, [(Kind.NCCL, group)], group.members
-        )
+        parts = (group, group.name, key, group.size(), mode, [(Kind.NCCL, group)], group.members)
+        return Target(*parts, description=group.description)
 
     def forget(self, doomed, *, whole_world):
         self._live = [] if whole_world else [g for g in self._live if g not in doomed]
@@ -132,9 +136,9 @@ class FakeTorch(Torch):
     def synchronize(self):
         greenlet.getcurrent().waits_for_device = True
         self.device.synchronize()
-        for group in self.made:
-            if group.work:
-                self.clock.never().wait(group.work)
+        for communicator in (*self.made, *self.natives):
+            if communicator.work:
+                self.clock.never().wait(communicator.work)
         greenlet.getcurrent().waits_for_device = False
 
     def activity_of(self, thread):
@@ -166,6 +170,17 @@ class FakeTorch(Torch):
             return GroupState(target.key, target.name, target.members, group.started, pending)
 
         return [state(target, target.group) for target in targets], True
+
+    def backlog_of(self, groups):
+        """Now and then it takes a while, so that a teardown moves on in the middle of a poll."""
+        dice = self.clock.scheduler.dice
+        if dice.random() < 0.1:
+            thread = greenlet.getcurrent()
+            thread.reads_records = True
+            self.clock.sleep(dice.random() * dice.choice([0.001, 0.01, timing.DRAIN_LOOK]))
+            thread.reads_records = False
+        is_busy = any(group.unfinished() for group in groups)
+        return Backlog(on_record=float(is_busy), words=None)
 
     def pending_work(self):
         return {g.name: "all_reduce" for g in self._live if g.unfinished()}

@@ -74,6 +74,7 @@ class Task(greenlet.greenlet):
     """It plays a thread."""
 
     daemon, steps, waits_for_device, ident = True, 0, False, None
+    reads_records = False
 
     def is_alive(self):
         return not self.dead
@@ -90,6 +91,7 @@ class ProcessClock(Clock):
         self.main, self.threads, self.can_start_threads = None, [], True
         self.handled = None  # The exception that the main thread had in hand when it last waited.
         self._handlers, self._wake_main, self._countdown = [], None, None
+        self.on_step = lambda: None  # Called on each thread as it blocks or ends.
 
     def now(self):
         self._may_take_signal()
@@ -105,7 +107,12 @@ class ProcessClock(Clock):
     def start_thread(self, name, function):
         if not self.can_start_threads:
             raise RuntimeError("Resource temporarily unavailable")
-        task = self.scheduler.new_task(function)
+
+        def run():
+            function()
+            self.on_step()
+
+        task = self.scheduler.new_task(run)
         self.threads.append((name, task))
         self.soon(task.switch)
         self._may_take_signal()
@@ -139,6 +146,7 @@ class ProcessClock(Clock):
             self._wake_main, self.handled = wake, sys.exc_info()[1]
         if seconds < 1e6:
             self.soon(wake, seconds)
+        self.on_step()
         self.scheduler.pause()
         task.steps += 1
         self._may_take_signal()
