@@ -146,6 +146,7 @@ void bindCommunicator(py::module_& module) {
       .def("begin_use", &Communicator::beginUse)
       .def("end_use", &Communicator::endUse)
       .def("is_aborted", &Communicator::isAborted)
+      .def("in_progress_for", &Communicator::inProgressFor)
       .def("synchronize",
            [](Communicator& comm) { return withoutGil([&] { return comm.synchronize(); }); })
       .def("bind_thread",

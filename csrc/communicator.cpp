@@ -235,6 +235,11 @@ bool Communicator::isAborted() {
   return abortRequested_ || escalated_;
 }
 
+double Communicator::inProgressFor() {
+  Lock held = lock();
+  return state_ == kInProgress ? secondsBetween(inProgressSince_, Clock::now()) : 0;
+}
+
 bool Communicator::synchronize() const {
   if (!api_.device->bind(device_)) return false;
   bool success = api_.device->synchronize();
@@ -287,6 +292,7 @@ void Communicator::freedElsewhere(Outcome outcome) {
     if (phase_ >= Phase::closing || disowned_) return;
     disowned_ = true;
     handle_ = nullptr;
+    if (state_ == kInvalidArgument) state_ = kSuccess;  // A poll has met that free.
     result_ = {outcome, Reason::requested, kSuccess, "its owner", 0, {}};
     phase_ = Phase::closed;
     changed_.notify_all();
@@ -306,6 +312,7 @@ void Communicator::beginStage(Stage stage) {
 void Communicator::beginClosing(bool wake) {
   users_.erase(pthread_self());
   if (phase_ < Phase::closing) {
+    if (disowned_) ownAgain();
     phase_ = Phase::closing;
     began_ = Clock::now();
     wake_ = wake;
@@ -314,9 +321,23 @@ void Communicator::beginClosing(bool wake) {
   changed_.notify_all();
 }
 
+// The caller holds the lock. A garbage collector runs finalizers in any order, so the one that
+// disowns a handle can come before the program's, which frees it.
+void Communicator::ownAgain() {
+  if (handle_) {
+    std::lock_guard guard(registry().mutex);
+    auto [entry, added] = registry().owners.emplace(handle_, shared_from_this());
+    if (!added && entry->second.get() != this) refuseOwned(entry->second.get());
+  }
+  if (workerHasLeft_) Worker::start(shared_from_this(), std::nullopt);
+  workerHasLeft_ = false;
+  disowned_ = false;
+}
+
 // The caller holds the lock. The first error is kept: later ones are usually its echo.
 void Communicator::observe(int state) {
   if (state == kInProgress) nonBlocking_ = true;
+  if (state == kInProgress && state_ != kInProgress) inProgressSince_ = Clock::now();
   if (!isError(state_)) state_ = state;
   if (state_ == kSuccess && phase_ == Phase::initializing && !workerInitializes_) {
     phase_ = Phase::ready;

@@ -83,6 +83,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   void endUse(pthread_t user);
   // Whether its work has been discarded, or is about to be. Makes no call to NCCL.
   bool isAborted();
+  // The seconds since a poll first found the init or a non-blocking call unfinished.
+  double inProgressFor();
   // Waits, without a limit, for all work on its device. False after a device error.
   bool synchronize() const;
   // Puts the calling thread on its device, for good.
@@ -96,7 +98,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   bool wait(Deadline deadline);
   // How the teardown ended, or `abandoned` while it has not.
   Result result();
-  // Gives up an open handle without freeing it. Returns whether there was one.
+  // Gives up an open handle without freeing it. Returns whether there was one. A later request
+  // takes it back, unless somebody else has adopted it.
   bool disown();
   // Records that somebody else has freed an open handle, which is then never touched again.
   void freedElsewhere(Outcome outcome);
@@ -109,6 +112,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   Communicator(const NcclApi& api, int device);
   Lock lock();
   void beginClosing(bool wake);
+  void ownAgain();
   void observe(int state);
   void publish(Handle handle);
   void beginStage(Stage stage);
@@ -134,8 +138,10 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   bool wake_ = false;
   bool escalated_ = false;  // Whether the worker has turned to an abort.
   bool disowned_ = false;
+  bool workerHasLeft_ = false;  // Because it was disowned.
   Phase phase_ = Phase::initializing;
   int state_ = kInProgress;
+  Clock::time_point inProgressSince_ = Clock::now();
   const char* call_ = "ncclCommGetAsyncError";
   Deadline graceEnd_ = Deadline::max();
   Clock::time_point began_;

@@ -109,6 +109,7 @@ bool Worker::awaitRequest() {
     if (comm_->disowned_) return !comm_->workerInitializes_ || !comm_->handle_;
     return comm_->phase_ == Phase::closing && !comm_->polling_;
   });
+  comm_->workerHasLeft_ = comm_->disowned_;
   return !comm_->disowned_;
 }
 

@@ -61,18 +61,22 @@ __all__ = [
     "unique_id",
 ]
 
-_NAMES_BY_MODULE = {
+# These are loaded with any other name. They must work in a __del__ as the interpreter ends, when
+# nothing can be imported.
+_LOW_LEVEL = {
     "_calls": "PendingTeardown destroy_process_group start_teardown status teardown",
     "_communicators.communicator": "Communicator async_error unique_id",
     "_communicators.status": "Phase Status",
     "_errors": "NcclError NcclResult PeerFailedError ReleasedError TeardownError",
+    "_report": "AbortedError Diagnosis HookResult Outcome Reason Report Result",
+}
+_OTHERS = {
     "_job.attachment": "install uninstall",
     "_job.guard": "guard",
     "_job.saving": "before_teardown saving track",
     "_recovery.abort_after": "abort_after",
     "_recovery.rebuild": "rebuild",
     "_recovery.release": "release",
-    "_report": "AbortedError Diagnosis HookResult Outcome Reason Report Result",
 }
 
 # All that a teardown, or its diagnosis, imports only when it needs them.
@@ -108,13 +112,15 @@ def _load_teardown_if_out_of_descriptors() -> None:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        for module, names in _NAMES_BY_MODULE.items():
-            if name in names.split():
-                _load_teardown_if_out_of_descriptors()
-                value = getattr(importlib.import_module(f"{__name__}.{module}"), name)
-                globals()[name] = value
-                return value
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        _load_teardown_if_out_of_descriptors()
+        own = {module: names for module, names in _OTHERS.items() if name in names.split()}
+        for module, names in (_LOW_LEVEL | own).items():
+            loaded = importlib.import_module(f"{__name__}.{module}")
+            for one in names.split():
+                globals().setdefault(one, getattr(loaded, one))
+        return globals()[name]
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -15,17 +15,16 @@ from typing import TYPE_CHECKING, Any
 from . import _load_teardown_if_out_of_descriptors, _targets
 from ._base import arguments, timing
 from ._base import graphs as cuda_graphs
-from ._base import library as libraries
 from ._base.arguments import Budget, Modes, Seconds
 from ._base.clock import Clock
 from ._communicators import owners
 from ._communicators import status as statuses
 from ._communicators.communicator import Communicator
 from ._communicators.handle import RawHandle
-from ._communicators.status import Phase, Status
+from ._communicators.status import Status
 from ._communicators.teardown import RawTeardown
 from ._context import Context, current_context, idle_answers
-from ._errors import NcclResult
+from ._exit import finish_before_exit
 from ._report import Report
 from ._targets import Targets
 
@@ -57,20 +56,10 @@ def status(target: Any, stream: Any = None) -> Status:
     if (handle := _targets.adopted_handle_of(target)) is not None:
         return handle.status(stream)
     if (owner := owners.owner_of(target)) is not None:
-        return _status_of_owner(owner, stream)
+        return statuses.of_owner(owner, stream)
     from ._teardown.status import status_of_groups
 
     return status_of_groups(current_context(), target, stream)
-
-
-def _status_of_owner(owner: owners.Owner, stream: Any) -> Status:
-    if not owner.handle():
-        return statuses.closed(owner.own_free(), message="its owner holds no communicator")
-    library = libraries.last_loaded(owner.library())
-    device = library.device_of(owner.handle()) if stream is not None else 0
-    address = None if stream is None else statuses.stream_address(stream, device)
-    error = NcclResult(library.async_error(owner.handle()))
-    return statuses.of_open_handle(library, Phase.READY, error, device, address)
 
 
 class PendingTeardown:
@@ -157,7 +146,7 @@ class _Call:
                 mode=_with_mode_of_world(context, torch_mode),
                 error=error,
                 peer_timeout=peer_timeout,
-                graphs=() if targets.raw else doomed_graphs,
+                graphs=doomed_graphs,
                 wake_proxies=wake,
             )
 
@@ -173,7 +162,7 @@ class _Call:
             budget,
             error=failure,
             peer_timeout=patience,
-            graphs=doomed_graphs if modes else (),
+            graphs=doomed_graphs,
             wake_proxies=wake,
         )
         if self.request is not None and modes:
@@ -232,7 +221,7 @@ def start_teardown(
 ) -> PendingTeardown:
     """Starts `teardown` and returns at once. Start no more work on its targets.
 
-    The process waits at its exit for a teardown of process groups that is still under way.
+    The process waits at its exit for one that is still under way, until its deadline.
     """
     call = _Call(
         current_context(),
@@ -247,11 +236,14 @@ def start_teardown(
     )
     if call.request is None:
         call.raw.begin()
-        return PendingTeardown(len(call.given), call.raw.step, call.raw.report)
-    from ._teardown import ending, worlds
+        pending = PendingTeardown(len(call.given), call.raw.step, call.raw.report)
+    else:
+        from ._teardown import ending, worlds
 
-    started = ending.BackgroundEnding(worlds.current_worlds(), call.request)
-    return PendingTeardown(len(call.given), started.is_over, functools.cache(started.report))
+        started = ending.BackgroundEnding(worlds.current_worlds(), call.request)
+        pending = PendingTeardown(len(call.given), started.is_over, functools.cache(started.report))
+    finish_before_exit(current_context(), pending)
+    return pending
 
 
 def teardown(

@@ -196,6 +196,7 @@ class OpenCommunicators:
 
     def __init__(self) -> None:
         self.keepers: tuple[object, ...] = ()  # Those that keep whatever is made now.
+        self.begun_ends: list[Any] = []  # RawTeardowns that wait for another rank in this process.
         self._all = weakref.WeakKeyDictionary[Any, None]()
         self._kept: dict[Any, tuple[object, ...]] = {}
 
@@ -222,6 +223,11 @@ class OpenCommunicators:
         for comm, keepers in self._kept.copy().items():
             if keepers[0] is keeper:
                 self._kept.pop(comm, None)
+
+
+class Pending(Protocol):
+    def done(self) -> bool: ...
+    def wait(self) -> object: ...
 
 
 class ExitSteps(Protocol):
@@ -259,7 +265,7 @@ class Context:
         # For `_exit`, which says what each is for.
         self.at_exit = interpreter.at_exit if system is None else system.at_exit
         self.watches_exit = Latch[None]()
-        self.background_teardowns: set[Latch[Any]] = set()
+        self.pending_teardowns: set[Pending] = set()
         self.close_world: Callable[[], None] | None = None
         self.exit_steps: ExitSteps | None = None
 

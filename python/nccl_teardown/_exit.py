@@ -13,7 +13,7 @@ import functools
 
 from . import _core
 from ._base import timing
-from ._context import Context
+from ._context import Context, Pending
 
 
 def watch_exit(context: Context) -> None:
@@ -23,9 +23,17 @@ def watch_exit(context: Context) -> None:
         context.at_exit(during, functools.partial(_after_atexit, context))
 
 
+def finish_before_exit(context: Context, teardown: Pending) -> None:
+    watch_exit(context)
+    context.pending_teardowns -= {
+        other for other in context.pending_teardowns.copy() if other.done()
+    }
+    context.pending_teardowns.add(teardown)
+
+
 def _during_atexit(context: Context) -> None:
-    for ended in tuple(context.background_teardowns):
-        context.clock.never().wait(ended)  # Each keeps its own deadline.
+    for teardown in context.pending_teardowns.copy():
+        teardown.wait()  # Each keeps its own deadline.
     if context.exit_steps is not None:
         context.exit_steps.during_atexit()
 

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from ._base import library as libraries
 from ._communicators import owners
 from ._communicators.communicator import Communicator, adopt_owner
 from ._communicators.handle import RawHandle
@@ -106,4 +107,8 @@ def handle_of(context: Context, target: Any) -> RawHandle | None:
     if (handle := adopted_handle_of(target)) is not None:
         return handle
     owner = owners.owner_of(target)
-    return adopt_owner(context, owner) if owner is not None and owner.handle() else None
+    if owner is None or not owner.handle():
+        return None
+    # A thread that has no device of its own, such as a watchdog's, must be able to abort it.
+    device = libraries.last_loaded(owner.library()).device_of(owner.handle())
+    return adopt_owner(context, owner, device=device)

@@ -20,7 +20,7 @@ class BackgroundCall(Generic[T]):
     def __init__(self, clock: Clock, name: str, function: Callable[[], T]) -> None:
         self.value: T | None = None
         self.error: BaseException | None = None
-        self.ended = Latch[float]()  # Holds the time.
+        self.ended: Latch[float] = Latch()  # Holds the time.
         self._clock, self._function = clock, [function]
         try:
             clock.start_thread(name, self._run)

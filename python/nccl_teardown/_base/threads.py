@@ -58,6 +58,12 @@ def tops_of_others() -> dict[int, FrameType]:
     return tops
 
 
+def any_other_calls(instance: object, methods: tuple[str, ...]) -> bool:
+    """Whether the innermost Python frame of another thread is one of these methods of it."""
+    tops = tops_of_others().values()
+    return any(t.f_code.co_name in methods and t.f_locals.get("self") is instance for t in tops)
+
+
 def any_other_is_in(file: str, functions: tuple[str, ...]) -> bool:
     """Whether another thread is inside one of these functions, or in what that has called."""
     for top in tops_of_others().values():

@@ -309,9 +309,14 @@ def adopt_owner(
     raw = RawHandle.adopt(context, owner.handle(), owner, name, device, library)
 
     def destroy() -> None:
-        if not raw.native.wait(0):
-            teardown = _like_nccls_destroy(context, [raw], None)
-            _raise_unless_clean(teardown.wait())
+        if raw.native.wait(0):
+            return
+        begun = context.communicators.begun_ends
+        begun.append(_like_nccls_destroy(context, [raw], None))
+        # As in NCCL, of several ranks in one process only the last one's destroy waits.
+        if not any(map(raw.may_be_other_end_of, context.communicators.usable())):
+            while begun:
+                _raise_unless_clean(begun.pop().wait())
 
     def abort() -> None:
         _result_of(RawTeardown(context, {raw: "abort"}, Budget.of(timing.TEARDOWN_TIMEOUT)), raw)

@@ -10,6 +10,7 @@ import logging
 import sys
 import threading
 import warnings
+import weakref
 from typing import Any
 
 from .. import _core
@@ -27,9 +28,10 @@ from . import status as statuses
 from .status import Phase, Status
 
 _PHASES = list(Phase)
-_ADOPTED = "_nccl_teardown_handle"  # The attribute in which an owner holds its RawHandle.
-# By id, for the owners that can hold no attribute. An entry keeps its owner alive.
-_adopted_by_id: dict[int, RawHandle] = {}
+# By id, for the owners that can hold no attribute. Once nothing holds an open handle, its owner is
+# on its own again. One whose teardown has begun is kept, with its owner, for its status.
+_adopted_by_id: weakref.WeakValueDictionary[int, RawHandle] = weakref.WeakValueDictionary()
+_kept_for_status: set[RawHandle] = set()
 _KEPT_SOCKETS = "it had not connected, and NCCL leaks a few sockets with such an init"
 _ONLY_OUR_REFERENCES = 2  # The Owner's, and the argument of sys.getrefcount.
 
@@ -82,8 +84,8 @@ class RawHandle:
         self.is_claimed = False  # Whether a Communicator has been made for it.
         self.watched_streams: set[int] = set()
         self.was_joining = False  # Whether its teardown began before its peers had come.
-        self._has_begun = Latch[None]()
-        self._cause = Latch[Cause]()  # The first reason for an abort.
+        self._has_begun: Latch[None] = Latch()
+        self._cause: Latch[Cause] = Latch()  # The first reason for an abort.
         if owner is not None:
             self.aliases.add(owner.source)
         context.communicators.add(self)
@@ -112,21 +114,23 @@ class RawHandle:
     def of(owner: owners.Owner) -> RawHandle | None:
         """None unless it has been adopted."""
         if owner.can_hold_attributes:
-            found: RawHandle | None = vars(owner.source).get(_ADOPTED)
+            found: RawHandle | None = vars(owner.source).get(owners.ADOPTED)
             return found
         return _adopted_by_id.get(id(owner.source))
 
     def remember_owner(self) -> None:
         assert self.owner is not None
         if self.owner.can_hold_attributes:
-            setattr(self.owner.source, _ADOPTED, self)
-            return
-        for key, other in _adopted_by_id.copy().items():
+            setattr(self.owner.source, owners.ADOPTED, self)
+        else:
+            _adopted_by_id[id(self.owner.source)] = self
+
+    def _keep_for_status(self) -> None:
+        for other in _kept_for_status.copy():
             assert other.owner is not None
-            is_dropped = sys.getrefcount(other.owner.source) <= _ONLY_OUR_REFERENCES
-            if is_dropped and other.status().phase is Phase.CLOSED:
-                _adopted_by_id.pop(key, None)
-        _adopted_by_id[id(self.owner.source)] = self
+            if sys.getrefcount(other.owner.source) <= _ONLY_OUR_REFERENCES:
+                _kept_for_status.discard(other)
+        _kept_for_status.add(self)
 
     def with_children(self) -> list[RawHandle]:
         """Itself, and the communicators that its owner has made and would free with it."""
@@ -149,6 +153,7 @@ class RawHandle:
         # In this order, since our own teardown also takes the owner's handle away.
         if owner is not None and not owner.handle() and not self._has_begun.is_set:
             self.native.freed_elsewhere(owner.own_free() is Outcome.ABORTED)
+            self._has_begun.set(None)
 
     # Its state.
 
@@ -185,7 +190,8 @@ class RawHandle:
         if phase is Phase.CLOSED:
             message = statuses.nccls_words(self.library, error)
             return statuses.closed(Outcome(self.native.result()[0]), error, message)
-        status = statuses.of_open_handle(self.library, phase, error, self.device, stream)
+        age = self.native.in_progress_for()
+        status = statuses.of_open_handle(self.library, phase, error, self.device, stream, age)
         if self.native.is_aborted():  # Asked last, since the abort may be what ended the work.
             return Status(Phase.CLOSING, status.error, message=status.message)
         return status
@@ -214,6 +220,8 @@ class RawHandle:
             self.was_joining = True
         if self._has_begun.set(None) and self.owner is not None and self.owner.handle():
             self._clean_up(self.owner.disarm(is_graceful=cause is None))
+            if not self.owner.can_hold_attributes:
+                self._keep_for_status()
         wake = wake and prepare_wake(self._context, self.library)
         if cause is None:
             self.native.request_destroy(grace, wake)
@@ -254,7 +262,7 @@ class RawHandle:
     def __del__(self, warn: Any = warnings.warn) -> None:
         if self.owner is not None and not self.owner.handle():
             self.notice_owners_free()
-        elif self.native.disown():
+        elif self.native.disown() and (self.owner is None or self.owner.can_hold_attributes):
             text = f"<Communicator {self.name!r}> was never destroyed or aborted"
             warn(text, ResourceWarning, source=self)
 

@@ -22,6 +22,7 @@ from .. import _core
 from .._report import Outcome
 
 Close = Callable[[], object]
+ADOPTED = "_nccl_teardown_handle"  # The attribute in which an owner holds its RawHandle.
 
 
 def address(handle: object) -> int:
@@ -40,6 +41,7 @@ class Owner:
 
     def __init__(self, source: Any) -> None:
         self.source = source
+        self._replaced: list[str] = []
 
     def handle(self) -> int:
         """0 if it has none: it has freed it, or never had one."""
@@ -52,6 +54,15 @@ class Owner:
     def own_free(self) -> Outcome:
         """What we take it to have done, when its handle has gone without us."""
         return Outcome.DESTROYED
+
+    def is_freeing(self) -> bool:
+        """Whether another thread is inside its own destroy or abort, which clears its pointer only
+        after the free."""
+        if threading.active_count() == 1:
+            return False
+        from .._base import threads  # Only a program with several threads needs it.
+
+        return threads.any_other_calls(self.source, ("destroy", "abort"))
 
     def children(self) -> list[Any]:
         """Further owners that its own destroy would free."""
@@ -68,24 +79,34 @@ class Owner:
     def _replace_methods(self, native: _core.Communicator, own: dict[str, Close]) -> None:
         """On the object alone, since others of its class are not ours."""
         for name, _ in inspect.getmembers(type(self.source), inspect.isfunction):
-            if name in own:
-                setattr(self.source, name, own[name])
-            elif not name.startswith("_"):
-                setattr(self.source, name, _holding_off_free(native, getattr(self.source, name)))
+            if not name.startswith("_"):
+                method = own.get(name) or self._holding_off_free(native, getattr(self.source, name))
+                setattr(self.source, name, method)
+                self._replaced.append(name)
 
+    def _holding_off_free(
+        self, native: _core.Communicator, method: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            thread = threading.get_ident()
+            if native.begin_use(thread):
+                try:
+                    return method(*args, **kwargs)
+                finally:
+                    native.end_use(thread)
+            result = method(*args, **kwargs)  # It has been disarmed, so a collective raises.
+            if self.handle():
+                self._hand_back()
+            return result
 
-def _holding_off_free(native: _core.Communicator, method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        thread = threading.get_ident()
-        if not native.begin_use(thread):  # It has been disarmed, and will say so.
-            return method(*args, **kwargs)
-        try:
-            return method(*args, **kwargs)
-        finally:
-            native.end_use(thread)
+        return call
 
-    return call
+    def _hand_back(self) -> None:
+        """It has been initialized again, and that communicator is its own."""
+        names, self._replaced = [*self._replaced, ADOPTED], []
+        for name in names:
+            vars(self.source).pop(name, None)
 
 
 class _Nccl4py(Owner):

@@ -9,19 +9,23 @@ from __future__ import annotations
 
 import ctypes
 import time
+import weakref
 from typing import Any, NamedTuple, NoReturn
 
 from .. import _core
 from .._base import arguments, graphs
+from .._base import library as libraries
 from .._errors import NcclResult, describe, one_line
 from .._report import Outcome, TextEnum
+from .owners import Owner
 
 JUST_BEGUN = 1e-9  # The age of work that has only now been seen. It must not be 0.0.
 _PER_THREAD_STREAM = 2
 _FIRST_ADDRESS = 65536  # Linux's mmap_min_addr.
 
 _marks: dict[tuple[int, int], _core.StreamMark] = {}  # By device and stream, while that is busy.
-_calls_in_progress: dict[tuple[int, int], float] = {}  # The same, with when each was first seen.
+# By the owner, for one that is not adopted: when its unfinished call was first seen.
+_in_progress_since: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
 
 
 class Phase(TextEnum):
@@ -146,10 +150,15 @@ def stream_busy_for(library: _core.Library, device: int, stream: int) -> float:
 
 
 def of_open_handle(
-    library: _core.Library, phase: Phase, error: NcclResult, device: int, stream: int | None
+    library: _core.Library,
+    phase: Phase,
+    error: NcclResult,
+    device: int,
+    stream: int | None,
+    in_progress_for: float,
 ) -> Status:
     """Call after the poll that gave `error`: a non-blocking call has put its work on the stream
-    only once that says so."""
+    only once that says so. `in_progress_for` is the age of such a call."""
     message = nccls_words(library, error)
     if stream is None:
         return Status(phase, error, message=message)
@@ -158,8 +167,29 @@ def of_open_handle(
     except RuntimeError as device_error:
         return after_device_error(phase, device_error)
     if error is NcclResult.IN_PROGRESS:
-        since = _calls_in_progress.setdefault((device, stream), time.monotonic())
-        busy_for = max(busy_for, time.monotonic() - since, JUST_BEGUN)
-    else:
-        _calls_in_progress.pop((device, stream), None)
+        busy_for = max(busy_for, in_progress_for, JUST_BEGUN)
     return Status(phase, error, busy_for, message=message)
+
+
+def of_owner(owner: Owner, stream: Any) -> Status:
+    """For another library's communicator that we have not adopted."""
+    if owner.is_freeing():
+        return Status(Phase.CLOSING, NcclResult.SUCCESS)
+    if not (handle := owner.handle()):
+        return closed(owner.own_free(), message="its owner holds no communicator")
+    library = libraries.last_loaded(owner.library())
+    error = NcclResult(library.async_error(handle))
+    now = time.monotonic()
+    since = now
+    if error is NcclResult.IN_PROGRESS and owner.can_hold_attributes:
+        since = _in_progress_since.setdefault(owner.source, now)
+    elif owner.source in _in_progress_since:
+        _in_progress_since.pop(owner.source, None)
+    if stream is None:
+        return of_open_handle(library, Phase.READY, error, 0, None, now - since)
+    # NCCL does not tell the device of one that is busy or in error.
+    device = library.device_of(handle)
+    if error is not NcclResult.SUCCESS:
+        device = getattr(stream, "device_index", getattr(stream, "device_id", device))
+    address = stream_address(stream, device)
+    return of_open_handle(library, Phase.READY, error, device, address, now - since)

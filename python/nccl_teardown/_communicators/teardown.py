@@ -10,8 +10,9 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .. import _load_teardown_if_out_of_descriptors
@@ -29,6 +30,11 @@ if TYPE_CHECKING:
     from .diagnosis import Investigation
 
 _QUIET_TIME = 1.0  # A healthy teardown is over by then.
+
+
+def _can_diagnose(is_finalizing: Callable[[], bool] = sys.is_finalizing) -> bool:
+    """The diagnosis needs imports and threads, which an interpreter that is ending refuses."""
+    return not is_finalizing()
 
 
 class RawTeardown:
@@ -57,14 +63,21 @@ class RawTeardown:
         self._graphs = list(graphs)
         self._wake_proxies = wake_proxies
         self._began = self._clock.after(0)
-        self._has_begun = Latch[None]()
+        self._has_begun: Latch[None] = Latch()
         self._closings: list[Closing] = []
         self._pointers: dict[RawHandle, int] = {}  # As they were before the teardown.
-        self._all_aborting_since = Latch[float]()
+        self._all_aborting_since: Latch[float] = Latch()
         self._graph_reset: BackgroundCall[None] | None = None
         self._investigation: Investigation | None = None
         self._lock = threading.RLock()  # For the investigation and the report.
         self._report: Report | None = None
+
+    def note_exception(self, error: BaseException, *, is_proof: bool) -> None:
+        """Call before `begin`, if the program is handling one. Its work then gets `grace` alone,
+        and none if the exception proves that the job has failed."""
+        self._peer_timeout = 0.0
+        if is_proof:
+            self._error = error
 
     def begin(self) -> None:
         """Harmless if repeated, and never blocks."""
@@ -80,7 +93,7 @@ class RawTeardown:
             self._pointers[handle] = handle.pointer()
             cause = arguments.cause_to_abort(mode, self._error)
             self._closings.append(handle.begin_teardown(mode, cause, grace, self._wake_proxies))
-        if self._graphs:
+        if self._graphs and self._closings:
             self._graph_reset = BackgroundCall(self._clock, "reset-graphs", self._reset_graphs)
 
     def _reset_graphs(self) -> None:
@@ -107,7 +120,8 @@ class RawTeardown:
         waiting = [c for c in self.unfinished() if not c.handle.native.is_aborted()]
         if not waiting:
             self._all_aborting_since.set(self._clock.now())
-        if self._began.shifted(min(_QUIET_TIME, self._budget.grace / 2)).passed():
+        is_slow = self._began.shifted(min(_QUIET_TIME, self._budget.grace / 2)).passed()
+        if is_slow and _can_diagnose():
             self._investigate(waiting)
         return self._time_left() == 0
 
@@ -177,7 +191,7 @@ class RawTeardown:
         report.doomed = self._context.leaks.doomed
         if self._graph_reset is not None and (error := self._graph_reset.error):
             report.notes.append(f"could not reset a CUDA graph: {describe(error)}")
-        if report.clean or (report.released and self._error is not None):
+        if report.clean or (report.released and self._error is not None) or not _can_diagnose():
             return report
         investigation = self._investigation_so_far()
         explained = list(map(investigation.with_holders, results))

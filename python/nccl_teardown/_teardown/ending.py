@@ -144,6 +144,8 @@ def with_exception_in_hand(context: Context, request: Request) -> Request:
     from .._diagnosis import errors
 
     is_proof = handled is context.system.uncaught() or errors.proves_failure(handled)
+    if request.communicators is not None:
+        request.communicators.note_exception(handled, is_proof=is_proof)
     return dataclasses.replace(request, error=handled, is_provisional=not is_proof)
 
 
@@ -177,7 +179,6 @@ class BackgroundEnding:
         self._device = torch.current_device() if world is None else world.local.device()
         if request.ends_a_mesh(torch):
             torch.clear_mesh_caches()
-        watch_exit(context)
 
         context.claims.announce(self._groups)
         hooks_come_first = request.whole_world and worlds.participants
@@ -190,8 +191,6 @@ class BackgroundEnding:
         if self._call is None or (self._call.error is not None and self._request):
             self._call = None  # No thread can run, so the caller must wait after all.
             self._report = self._run()
-        else:
-            context.background_teardowns.add(self._call.ended)
 
     def _run_on_device(self) -> Report:
         self._worlds.context.torch.try_to_bind(self._device)
@@ -204,8 +203,6 @@ class BackgroundEnding:
         finally:
             while self._groups:
                 context.claims.announced.discard(self._groups.pop())
-            over = {ended for ended in tuple(context.background_teardowns) if ended.is_set}
-            context.background_teardowns -= over
 
     def is_over(self, seconds: float) -> bool:
         return self._call is None or self._clock.after(seconds).wait(self._call.ended)

@@ -134,7 +134,8 @@ class Request:
         return request
 
     def with_communicators(self, raw: RawTeardown, given: list[Any]) -> Request:
-        return dataclasses.replace(self, communicators=raw, order=list(map(id, given)))
+        """They reset the graphs, since their teardown begins first."""
+        return dataclasses.replace(self, communicators=raw, order=list(map(id, given)), graphs=[])
 
     def named_groups(self, torch: Torch) -> list[Group]:
         """As they are now."""

@@ -21,7 +21,6 @@ from .._torch.registries import Group
 
 _IDLE = Status(Phase.READY, NcclResult.SUCCESS, 0.0)
 _CLOSING = Status(Phase.CLOSING, NcclResult.SUCCESS)
-_CANNOT_TELL = Status(Phase.READY, NcclResult.SUCCESS)
 _IDLE_LASTS = 0.25  # An error, or an abort behind our back, shows after this at the latest.
 # torch does not keep NCCL's own code.
 _CODES = {"TIMEOUT": NcclResult.TIMEOUT, "REMOTE_ERROR": NcclResult.REMOTE_ERROR}
@@ -54,8 +53,11 @@ def status_of_groups(context: Context, target: object, stream: Any) -> Status:
     if (ended := _if_ended(context, named)) is not None:
         return ended
     # A subgroup that is closing has not been read, and its work may be unfinished.
-    if is_world and status.busy_for == 0 and _any_is_closing(context, torch.groups()):
-        return _CANNOT_TELL
+    if is_world and status.busy_for == 0:
+        closing = [group for group in torch.groups() if _end_of(context, group) is _CLOSING]
+        if closing:
+            age = max(_closing_for(context, group) for group in closing)
+            return Status(Phase.READY, NcclResult.SUCCESS, age)
     if keep is not None and target is not None and named:
         _remember(context, target, named, keep)
     return status
@@ -80,9 +82,9 @@ def _of_open_groups(
     except RuntimeError as error:
         return statuses.after_device_error(Phase.READY, error), None
 
-    # The classic backend records no error for an abort.
+    # The classic backend records no error for an abort, and marks a destroy in the same way.
     if backlog.was_aborted and len(groups) == 1 and torch.recorded_error_of(groups[0]) is None:
-        return statuses.closed(Outcome.ABORTED), None
+        return _CLOSING if backlog.on_record else statuses.closed(Outcome.ABORTED), None
     # Asked last, since torch's watchdog may have aborted the work over it.
     for group in groups:
         if (name := torch.recorded_error_of(group)) is not None:
@@ -90,7 +92,7 @@ def _of_open_groups(
             message += "" if name == "TIMEOUT" else statuses.nccls_hint(torch.nccl_library())
             code = _CODES.get(name, NcclResult.SYSTEM_ERROR)
             return Status(Phase.READY, code, busy_for or None, message=message), None
-    if backlog.was_aborted:
+    if backlog.was_aborted and not backlog.on_record:
         return Status(Phase.READY, NcclResult.SUCCESS, message="a group has been aborted"), None
     if busy_for != 0:
         return Status(Phase.READY, NcclResult.SUCCESS, busy_for), None
@@ -119,8 +121,10 @@ def _if_ended(context: Context, groups: list[Group]) -> Status | None:
     return min(ended, key=lambda status: status.outcome is Outcome.DESTROYED)
 
 
-def _any_is_closing(context: Context, groups: list[Group]) -> bool:
-    return any(_end_of(context, group) is _CLOSING for group in groups)
+def _closing_for(context: Context, group: Group) -> float:
+    claim = context.claims.owner_of(group)
+    age = 0.0 if claim is None else context.clock.now() - claim[0].began
+    return max(float(age), statuses.JUST_BEGUN)
 
 
 def _is_being_freed(context: Context, group: Group) -> bool:

@@ -110,6 +110,7 @@ class _Finding:
 class _Reading:
     began: float
     ended: float
+    asked: weakref.WeakSet[Group]  # The records of the others may show work that has finished.
     findings: weakref.WeakKeyDictionary[Group, _Finding]
 
 
@@ -162,6 +163,9 @@ class _Recorder:
 
     def _answers(self, reading: _Reading | None, groups: list[Group], asked_at: float) -> bool:
         if reading is None or not all(group in reading.findings for group in groups):
+            return False
+        others = (reading.findings[group] for group in groups if group not in reading.asked)
+        if any(finding.oldest is not None for finding in others):
             return False
         if reading.began >= asked_at:
             return True
@@ -217,7 +221,7 @@ class _Recorder:
             self._read_gloo(backends, findings)
         elif backends:
             self._read_nccl(backends, findings)
-        self._latest = _Reading(began, time.monotonic(), findings)
+        self._latest = _Reading(began, time.monotonic(), weakref.WeakSet(asked), findings)
         return self._latest
 
     def _note_oldest(self, entries: Iterable[Entry], finding: _Finding) -> None:
@@ -329,7 +333,6 @@ class Backlogs:
         self._captures = captures
         kinds = (Kind.NCCL, Kind.NCCL2, Kind.GLOO)
         self._recorders = {kind: _Recorder(kind, records) for kind in kinds}
-        self._calls: dict[tuple[int, int], float] = {}  # By place, with when each was first seen.
         # Whether a graph may have captured the group, and the graphs for which that was found.
         self._captured = weakref.WeakKeyDictionary[Group, tuple[bool, object]]()
 
@@ -357,15 +360,10 @@ class Backlogs:
 
     def _of_calls(self, groups: list[Group]) -> Backlog:
         """A thread that waits inside torch, as while it connects, may have enqueued nothing yet."""
-        now = time.monotonic()
-        seen = {}
         total = Backlog()
         for call in calls.in_progress():
-            place = (id(call.place.frame), call.place.instruction)
-            seen[place] = self._calls.get(place, now)
             if call.group in groups:
-                total |= Backlog(max(now - seen[place], _JUST_BEGUN), words=None)
-        self._calls = seen
+                total |= Backlog(max(call.seen_for(), _JUST_BEGUN), words=None)
         return total
 
     def _of_graphs(self, groups: list[Group]) -> Backlog:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import threading
+import time
 from dataclasses import dataclass
 
 from .. import _core
@@ -83,6 +84,13 @@ class Call:
     def __str__(self) -> str:
         function = self.place.frame.f_code.co_name if self.place.frame else "a call"
         return f"thread {self.thread.name!r} is still inside torch's {function}"
+
+    def seen_for(self) -> float:
+        """The seconds since this was first asked. The time is kept among the frame's own locals:
+        the next call's frame can have the same address, and holding it would hold its tensors."""
+        assert self.place.frame is not None
+        now = time.monotonic()
+        return now - float(self.place.frame.f_locals.setdefault("_nccl_teardown_seen_at", now))
 
     def has_moved(self) -> bool:
         return threads.place_of(self.thread) != self.place
