@@ -46,6 +46,8 @@ def _members(name: str, kind: type) -> Iterator[str]:
         yield f"Its members are {', '.join(f'`{member.name}`' for member in kind)}."
         return
     fields = list(getattr(kind, "_fields", ()))
+    if fields:  # A tuple may have more than it unpacks as.
+        fields = list(dict.fromkeys([*fields, *inspect.get_annotations(kind)]))
     if dataclasses.is_dataclass(kind):
         fields = [field.name for field in dataclasses.fields(kind)]
     if fields := [f"`{field}`" for field in fields if not field.startswith("_")]:

@@ -265,7 +265,8 @@ def teardown(
     Each gets `grace` to finish its work and is then aborted. `mode` is "auto", "destroy", "abort",
     or a mapping from targets to these; "auto" aborts at once if `error` is given. `peer_timeout` is
     extra time for late ranks and slow work, before `timeout` starts. `graphs` are CUDA graphs to
-    reset, since one that has captured a target would hold its free.
+    reset, since one that has captured a target would hold its free. With the world among the
+    targets, its hooks and saves come before `timeout` too. None is skipped.
 
     Trouble goes into the report. Only wrong arguments raise, and then nothing has been touched.
     """

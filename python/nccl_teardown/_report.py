@@ -222,6 +222,8 @@ class Report:
     diagnosis: Diagnosis | None = None
     # After `release`: by how much the device's free memory grew, if the driver said.
     freed_bytes: int | None = None
+    # For `report[target]`, of the groups that were named and that an earlier call had freed.
+    _earlier: list[Result] = field(default_factory=list, repr=False, compare=False)
     # Whether the program has been told through an exception. Until then a lost save fails the exit.
     _raised: bool = field(default=False, init=False, repr=False, compare=False)
 
@@ -244,15 +246,23 @@ class Report:
         return self.released and not self.earlier_leaks and hooks_ended and not self.doomed
 
     def __getitem__(self, target: object) -> Result:
-        if isinstance(target, str):
-            found = [result for result in self.results if result.name == target]
-        elif target is None:  # What dist.group.WORLD is, once the world has gone.
-            found = [result for result in self.results if result.description == "world"]
-        else:
-            found = [result for result in self.results if target in result._aliases]
-        if not found:
+        if not (found := self._results_of(target)):
             raise KeyError(f"this report has no result for {one_line(repr(target))}")
         return worst_of(found)
+
+    def __contains__(self, target: object) -> bool:
+        return bool(self._results_of(target))
+
+    def _results_of(self, target: object) -> list[Result]:
+        results = self.results + self._earlier
+        if target is None:  # What dist.group.WORLD is, once the world has gone.
+            return [result for result in results if result.description == "world"]
+        if isinstance(target, str):
+            by_name = [result for result in results if result.name == target]
+            return by_name or [result for result in results if result.description == target]
+        # A mesh knows the names of its groups, also if it has only now been sliced from another.
+        names = getattr(target, "_dim_group_names", ())
+        return [result for result in results if target in result._aliases or result.name in names]
 
     __iter__ = None  # Or Python would iterate by asking for report[0].
 

@@ -98,6 +98,78 @@ def test_create_takes_the_id_of_nccl4py(clients):
     clients(main, size=1).succeed()
 
 
+@with_clients
+@on_one_worker
+def test_an_owner_that_is_initialized_again_is_its_own(clients):
+    def main():
+        import nccl.core
+
+        from support import owners
+
+        theirs, add_up = owners.connect("nccl4py")
+        assert nt.teardown(theirs, mode="abort").clean
+        theirs.initialize(1, 0, nccl.core.get_unique_id())
+        assert add_up(theirs) == 1 and nt.status(theirs).phase == "ready"
+        theirs.destroy()
+        assert not theirs.is_valid
+
+    assert clients(main, size=1, env=NCCL_LOG).succeed()[0].frees == ["Abort", "Destroy"]
+
+
+@with_clients
+@on_one_worker
+def test_one_thread_may_destroy_several_ranks_in_turn(clients):
+    def main():
+        import nccl.core
+
+        ends = nccl.core.Communicator.init_all([0, 1])
+        with nt.abort_after(20, ends):
+            pass
+        for end in ends:
+            end.destroy()
+        assert [nt.status(end).outcome for end in ends] == ["destroyed"] * 2
+
+    clients(main, size=1).succeed(20)
+
+
+@with_clients
+@on_one_worker
+def test_a_dropped_owner_of_cupy_is_freed_after_a_block(clients):
+    def main():
+        from support import owners
+
+        theirs, add_up = owners.connect("cupy")
+        with nt.abort_after(20, [theirs]):
+            add_up(theirs)
+        before = rank.live_blocks()
+        del theirs, add_up
+        rank.until(lambda: rank.live_blocks() < before, limit=10)
+
+    clients(main, size=1).succeed()
+
+
+@with_clients
+@on_one_worker
+def test_a_thread_with_no_device_polls_and_aborts_a_busy_owner(clients):
+    def main():
+        from concurrent.futures import ThreadPoolExecutor
+
+        import cupy
+        import nccl.core
+
+        cupy.cuda.Device(1).use()
+        stream, config = cupy.cuda.Stream(), nccl.core.NCCLConfig(blocking=False)
+        theirs = nccl.core.Communicator.init(2, 0, nccl.core.get_unique_id(), config)
+
+        def watch():
+            rank.until(lambda: nt.status(theirs, stream).busy_for > 0.2)
+            return nt.teardown(theirs, mode="abort")
+
+        assert ThreadPoolExecutor().submit(watch).result(40).released
+
+    clients(main, size=1).succeed()
+
+
 def test_a_link_never_does_nothing_and_its_children_go_with_it(raw_ranks):
     def main():
         import pytest

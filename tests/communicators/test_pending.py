@@ -8,6 +8,7 @@ import pytest
 
 import nccl_teardown as nt
 from support import rank
+from support.launcher import NCCL_LOG
 
 
 def test_a_pending_teardown_can_be_awaited_or_waited_for_a_while(raw_ranks):
@@ -41,6 +42,78 @@ def test_a_pending_teardown_can_be_awaited_or_waited_for_a_while(raw_ranks):
         assert {"finalize", "destroy"} <= set(phases)
         assert 0 < sum(phases.values()) <= report["a"].seconds + 0.01
         assert nt.Report.from_dict(report.to_dict()).results[0].phases == phases
+
+    raw_ranks(main).succeed()
+
+
+@pytest.mark.slow
+def test_the_exit_waits_for_one_that_is_under_way(raw_ranks):
+    def main():
+        me = rank.raw()
+        comm = me.connect("a")
+        time.sleep(10 * rank.index)
+        me.all_reduce(comm)
+        nt.start_teardown(comm)
+
+    for process in raw_ranks(main, env=NCCL_LOG).succeed():
+        assert len(process.frees) == 1 and process.messages == [], process
+
+
+@pytest.mark.parametrize("when", ["collected", "at the exit"])
+def test_a_finalizer_may_free_it(raw_ranks, when):
+    def main(when):
+        import subprocess
+        import sys
+
+        program = f"""
+import gc
+import nccl_teardown as nt
+
+class Trainer:
+    def __init__(self, comm):
+        self.comm, self.cycle = comm, self
+
+    def __del__(self):
+        print(nt.teardown(self.comm, timeout=20)[self.comm].outcome)
+
+trainer = Trainer(nt.Communicator.create(nt.unique_id(), 0, 1))
+trainer.comm.wait_ready()
+if {when == "collected"}:
+    del trainer
+    gc.collect()
+"""
+        printed = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=50)
+        assert printed == "destroyed\n"
+
+    raw_ranks(main, size=1, when=when).succeed()
+
+
+def test_each_unfinished_init_has_its_own_age(raw_ranks):
+    def main():
+        ready = rank.raw().connect("ready")
+        for _ in range(2):
+            joining = nt.Communicator.create(nt.unique_id(), 0, 2)
+            assert nt.status(joining, 0).busy_for < 1
+            while nt.status(joining, 0).busy_for < 1.2:
+                assert nt.status(ready, 0).busy_for == 0
+                time.sleep(0.05)
+            assert joining.abort().released
+        assert ready.destroy().clean
+
+    raw_ranks(main, size=1).succeed(30)
+
+
+def test_a_peer_that_has_given_up_on_this_rank_is_not_blamed(raw_ranks):
+    def main():
+        me = rank.raw()
+        comm = me.connect("dp")
+        if rank.index == 0:
+            me.all_reduce(comm)
+            assert comm.abort().released
+        me.meet()
+        diagnosis = nt.teardown(comm, timeout=10, grace=2).diagnosis
+        assert diagnosis is None or 0 not in diagnosis.culprits, diagnosis
+        me.meet()
 
     raw_ranks(main).succeed()
 

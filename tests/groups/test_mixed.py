@@ -35,8 +35,11 @@ def test_each_target_gets_its_own_mode_and_its_own_result(ranks, nccl_backend):
         assert outcomes == ["destroyed", "aborted", "aborted", "destroyed"]
         assert outcomes == [nt.status(target).outcome for target in targets]
         assert list(report[first].phases) == ["abort"] and "shutdown" in report[second].phases
+        assert a in report and world not in report
         with pytest.raises(KeyError):
             report[world]
+        again = nt.teardown(targets)
+        assert [again[target].outcome for target in targets] == outcomes
         dist.all_reduce(rank.tensor())
         assert nt.teardown(world).clean
 
@@ -111,6 +114,20 @@ def test_groups_are_torn_down_while_the_program_goes_on(ranks, nccl_backend):
 
     for process in ranks(main, backend=nccl_backend).succeed():
         assert process.notes == {"hook_saw": "ready"}
+
+
+def test_an_exception_in_hand_takes_peer_timeout_from_both_kinds(ranks):
+    def main():
+        me = rank.raw()
+        (world,) = rank.init()
+        comm = me.connect("dp")
+        rank.idle() if rank.index else None
+        try:
+            raise ValueError("bad batch")
+        except ValueError:
+            assert nt.teardown([world, comm], grace=1, peer_timeout=600).released
+
+    assert ranks(main).wait(30, ranks=[0])[0].code == 0
 
 
 def test_the_exit_waits_for_a_teardown_that_is_under_way(ranks):

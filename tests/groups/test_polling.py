@@ -71,6 +71,26 @@ def test_it_never_says_idle_while_work_is_unfinished(ranks, nccl_backend):
     ranks(main, env=RECORDER, backend=nccl_backend).succeed()
 
 
+def test_a_thread_that_is_always_in_some_call_is_not_stuck(ranks):
+    def main():
+        (world,) = rank.init()
+        ages, done = [], threading.Event()
+
+        def poll():
+            while not done.wait(0.3):
+                ages.append(nt.status(world).busy_for)
+
+        threading.Thread(target=poll, daemon=True).start()
+        for _ in range(30):
+            time.sleep(0.1 * rank.index)
+            dist.barrier()
+        done.set()
+        assert rank.index or 0 < max(ages) < 2, ages
+        assert nt.teardown(world).clean
+
+    ranks(main, env=RECORDER).succeed()
+
+
 def test_a_stuck_group_is_not_idle_once_its_entry_is_overwritten(ranks, nccl_backend):
     def main(backend):
         _, stuck, busy = rank.init(backend, 2)
@@ -94,6 +114,7 @@ def test_without_a_recorder_it_does_not_guess(ranks, nccl_backend):
             rank.stall().wait()
             assert nt.status(world).busy_for != 0
             assert nt.status(world, torch.cuda.current_stream()).busy_for > 0
+            assert nt.status(world, torch.accelerator.current_stream()).busy_for > 0
         rank.meet()
         os._exit(0)
 
@@ -175,6 +196,7 @@ def test_it_takes_meshes_backends_and_what_torch_has_destroyed(ranks):
         with pytest.raises(TypeError, match="not 'world'"):
             nt.status("world")
         report = nt.teardown(mesh)
+        assert report[mesh["tp"]] is report["world"]
         assert report[mesh].clean and nt.status(mesh).outcome == "destroyed"
         assert nt.teardown(dist.group.WORLD).clean
 

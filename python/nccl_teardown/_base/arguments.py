@@ -17,7 +17,7 @@ from .stop import Cause
 Seconds = float | timedelta | str
 Signals = str | int | Iterable[str | int]
 Mode = Literal["auto", "destroy", "abort"]
-Modes = Mode | Mapping[Any, Mode]
+Modes = Mode | Mapping[Any, str]
 
 MODES = ("auto", "destroy", "abort")
 

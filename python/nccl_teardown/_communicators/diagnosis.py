@@ -108,6 +108,7 @@ class Investigation:
         self._devices = {handle.device for handle in pointers}
         self._has_ras = all(handle.library.version >= ras.FIRST_VERSION for handle in pointers)
         self._began = began
+        self._peer_timeout = peer_timeout
         self._grace = peer_timeout + budget.grace
         self._timeout = budget.timeout
         self._question: BackgroundCall[ras.Listing | None] | None = None  # The one under way.
@@ -176,7 +177,7 @@ class Investigation:
         what = f"{named(late)} to come" if late else "its work, its other ranks or a CUDA graph"
         waited = self._clock.now() - self._began.at
         text = f"the teardown of {names} has been waiting {waited:.0f} s for {what}"
-        log(logging.WARNING, None, f"{text}; peer_timeout ends that after {self._grace:.0f} s")
+        log(logging.WARNING, None, f"{text}; peer_timeout is {self._peer_timeout:g} s")
 
     def _found_holders(self) -> Holders:
         """The search has normally ended long before."""

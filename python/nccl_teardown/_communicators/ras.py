@@ -109,9 +109,14 @@ def _ranks_behind(comm: dict[str, Any]) -> list[int]:
     ]
 
 
+def _is_silent(missing: dict[str, Any]) -> bool:
+    """Otherwise its process has answered, and no longer has the communicator."""
+    return bool(missing["status"]["unresponsive"] or missing["status"]["considered_dead"])
+
+
 def _has_gone(comm: dict[str, Any], missing: dict[str, Any]) -> bool:
     """Whether it has freed the communicator or has ended. Silence alone shows neither."""
-    if not missing["status"]["unresponsive"] and not missing["status"]["considered_dead"]:
+    if not _is_silent(missing):
         return True
     if any(missing["host"] == own["host"] for own in _own_ranks(comm)):
         return not os.path.exists(f"/proc/{int(missing['pid'])}")
@@ -121,10 +126,13 @@ def _has_gone(comm: dict[str, Any], missing: dict[str, Any]) -> bool:
 def _trouble(comm: dict[str, Any]) -> Diagnosis | None:
     name = repr(one_line(comm["name"][:80])) if "name" in comm else one_line(str(comm["hash"])[:20])
     where = f"communicator {name} of {int(comm['size'])} ranks"
-    if missing := [int(rank["rank"]) for rank in comm.get("missing_ranks", ())]:
-        return Diagnosis(
-            Kind.FROZEN, sorted(missing), f"{named(missing)} of {where} did not answer RAS."
-        )
+    missing = comm.get("missing_ranks", ())
+    if silent := sorted(int(rank["rank"]) for rank in missing if _is_silent(rank)):
+        return Diagnosis(Kind.FROZEN, silent, f"{named(silent)} of {where} did not answer RAS.")
+    if missing:  # It may have left too early, or have given up on this rank.
+        left = named([int(rank["rank"]) for rank in missing])
+        text = f"the cause is unknown: {left} had already freed {where}."
+        return Diagnosis(Kind.UNKNOWN, [], text)
     ranks = comm["ranks"]
     for name in ranks[0]["collective_counts"]:
         counts = {int(rank["rank"]): int(rank["collective_counts"][name]) for rank in ranks}
@@ -212,8 +220,7 @@ def diagnose(listed: Listing | None) -> Diagnosis:
             "the cause is unknown. By NCCL's own counts, all ranks have made the same collectives."
         )
         return Diagnosis(Kind.UNKNOWN, [], text)
-    if any(
-        other.culprits != found[0].culprits for other in found
-    ):  # One may only follow from another.
+    # One may only follow from another.
+    if any(other.culprits != found[0].culprits for other in found):
         return Diagnosis(Kind.UNKNOWN, [], " ".join(one.summary for one in found[:3]))
     return found[0]

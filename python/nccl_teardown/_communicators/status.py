@@ -107,6 +107,8 @@ def stream_address(value: Any, device: int) -> int:
         raise ValueError(f"stream is on device {other}, and the communicator on device {device}")
     if isinstance(value, ctypes.c_void_p):
         address = value.value or 0
+    elif type(value).__module__ == "torch" and hasattr(value, "native_handle"):  # torch.Stream
+        address = value.native_handle
     elif hasattr(value, "__cuda_stream__"):
         address = int(value.__cuda_stream__()[1])
     else:

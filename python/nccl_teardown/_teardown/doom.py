@@ -20,8 +20,8 @@ from .._torch.registries import Backend, Group
 from .._torch.target import Kind, Target
 
 _SETTLING = 1.0  # An abort of the program's, or a second one, is over by then.
-# From noticing it, which takes twice the above, to the return of the call.
-TIME_LEFT = timing.TORCH_KILL_DELAY - 5 * _SETTLING
+# From noticing it, which takes twice the above, to the end of the wait for the groups.
+TIME_LEFT = timing.TORCH_KILL_DELAY / 3
 
 
 def cause_of_doom(target: Target, error: str) -> Cause:

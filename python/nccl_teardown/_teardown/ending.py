@@ -59,11 +59,14 @@ def end(worlds: Worlds, request: Request) -> Ending:
     if world is not None and request.whole_world and request.error is not None:
         _note_error(context, world, request.error, is_provisional=request.is_provisional)
     aliases = request.aliases_by_name(context.torch)
+    freed = filter(context.claims.is_done, request.named_groups(context.torch))
+    earlier = list(filter(None, map(context.claims.result_of, freed)))
     if (raw := request.communicators) is not None:
         raw.begin()
         BackgroundCall(context.clock, "teardown", raw.wait_until_over)
     ending = tear_down(context, worlds.handover, world, request)
     report = ending.report
+    report._earlier = earlier
     for result in report.results:
         result._aliases.update(aliases.get(result.name, Aliases()))
     _say_what_holds_groups(context, world, report)

@@ -482,7 +482,7 @@ class GroupTeardown:
         for target in self._targets:
             cause = decision.cause_for(target, Kind.NCCL)
             if target.uses_nccl and cause is not None and not decision.is_asked_for(target):
-                text = f"group {target.label!r} was aborted, and its work may come after that one's"
+                text = f"its work may depend on that of group {target.label!r}, which was aborted"
                 raw.abort_for(Cause(cause.reason, text))
                 return
 
