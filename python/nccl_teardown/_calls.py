@@ -153,8 +153,12 @@ class _Call:
         modes: dict[RawHandle, str] = {}
         for target, its_mode in zip(targets.raw, raw_modes, strict=True):
             handle = _targets.handle_of(context, target)
+            if handle is None:
+                continue
+            if target not in handle.aliases:  # A collection clears them before it runs a __del__.
+                handle.aliases.add(target)
             # One communicator may have been named both by its owner and by our object.
-            if handle is not None and modes.get(handle, "auto") == "auto":
+            if modes.get(handle, "auto") == "auto":
                 modes[handle] = its_mode
         self.raw = RawTeardown(
             context,

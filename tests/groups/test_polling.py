@@ -195,8 +195,9 @@ def test_it_takes_meshes_backends_and_what_torch_has_destroyed(ranks):
         assert nt.status(other).phase == "closed"
         with pytest.raises(TypeError, match="not 'world'"):
             nt.status("world")
+        unnamed = mesh["tp"]
         report = nt.teardown(mesh)
-        assert report[mesh["tp"]] is report["world"]
+        assert report[unnamed] is report["world"]
         assert report[mesh].clean and nt.status(mesh).outcome == "destroyed"
         assert nt.teardown(dist.group.WORLD).clean
 

@@ -58,6 +58,9 @@ class NativeCommunicator:
     def membership(self):
         return None
 
+    def in_progress_for(self):
+        return 0.0
+
     def disown(self):
         return False
 
