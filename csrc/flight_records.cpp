@@ -125,7 +125,7 @@ std::optional<std::string> namedRecords(const std::string& cpuLibrary, const std
 
 uintptr_t entryCounter(const std::string& cpuLibrary, const std::string& backend) {
   auto find = findLoaded<const RecorderHead* (*)(const std::string&)>(
-      cpuLibrary, std::string("_ZN4c10d17getFlightRecorder") + kTakesString);
+      cpuLibrary, std::string("_ZN4c10d17getFlightRecorderE") + kTakesString);
   if (!find || !_GLIBCXX_USE_CXX11_ABI) return 0;
   const RecorderHead* head = find(backend);
   bool isPlausible = head->enabled && head->capacity > 0 && head->count > 0 &&

@@ -51,6 +51,22 @@ def test_it_does_so_for_gloo(ranks):
     ranks(stuck_then_idle_then_closed, env=RECORDER, backend="gloo").succeed()
 
 
+def test_an_idle_group_is_polled_without_reading_the_records(ranks, nccl_backend):
+    def main(backend):
+        from nccl_teardown._torch import backlog
+
+        (world,) = rank.init(backend)
+        rank.until(lambda: nt.status(world).busy_for == 0)
+        readings, read = [], backlog._Recorder._read
+        backlog._Recorder._read = lambda *arguments: readings.append(1) or read(*arguments)
+        began = time.monotonic()
+        assert {nt.status(world).busy_for for _ in range(1000)} == {0}
+        assert len(readings) <= 1 + time.monotonic() - began
+        assert nt.teardown(world).clean
+
+    ranks(main, env=RECORDER, backend=nccl_backend).succeed()
+
+
 def test_it_never_says_idle_while_work_is_unfinished(ranks, nccl_backend):
     def main(backend):
         world, group = rank.init(backend, 1)

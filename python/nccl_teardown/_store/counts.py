@@ -74,6 +74,7 @@ class CountExchange:
         is_over: Latch[None],
     ) -> None:
         self._torch, self._member, self._keys, self._device = context.torch, member, keys, device
+        self._claims = context.claims
         self._is_drained, self._is_over = is_drained, is_over
         self._published: list[str] = []
         self.some_is_hopeless, self.all_is_hopeless = Latch[Cause](), Latch[Cause]()
@@ -102,11 +103,15 @@ class CountExchange:
         )
         if not is_drained:
             torch.bind_for_reading(self._device)
+            torch.note_finished_work(t.group for t in targets if not self._is_being_freed(t))
             is_recorded = bool(torch.finished_counts(nccl=True))
             pending.update(
                 torch.pending_work() if is_recorded else (t.name for t in targets if t.uses_nccl)
             )
         return [target for target in targets if target.name in pending]
+
+    def _is_being_freed(self, target: Target) -> bool:
+        return target.group in self._claims.aborted or target.group in self._claims.destroyed
 
     def _publish(self, target: Target) -> None:
         member, name, seen = self._member, self._keys[target.key], b""

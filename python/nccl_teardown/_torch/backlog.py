@@ -91,6 +91,15 @@ def _native(backend: Backend) -> _core.TorchBackend | None:
     return _core.TorchBackend.of(gpu_library(), backend)
 
 
+def note_finished_work(groups: Iterable[Group]) -> None:
+    """Does now what ProcessGroupNCCL2's watchdog does once a second, so that the records do not lag.
+    Can block for ever."""
+    for group in groups:
+        backend = _backend_of(group, Kind.NCCL2)
+        if backend is not None and not is_reconfigurable(backend) and (native := _native(backend)):
+            native.note_finished_work()
+
+
 @dataclass
 class _Finding:
     """What a reading says of one group. With no `mark`, it holds only for the call that made it."""
@@ -211,10 +220,8 @@ class _Recorder:
         backends = {g: b for g in listed if (b := _backend_of(g, self._kind)) is not None}
         if self._kind.is_nccl:
             devices.bind_for_reading(devices.first_in_use())
-        for backend in (backends[group] for group in asked if group in backends):
-            can_note = self._kind is Kind.NCCL2 and not is_reconfigurable(backend)
-            if can_note and (native := _native(backend)) is not None:
-                native.note_finished_work()
+        if self._kind is Kind.NCCL2:
+            note_finished_work(asked)
 
         findings = weakref.WeakKeyDictionary({group: self._mark_of(group) for group in listed})
         if self._kind is Kind.GLOO:

@@ -22,7 +22,7 @@ from . import (
     registries,
     stock_peers,
 )
-from .backlog import Backlog, Backlogs
+from .backlog import Backlog, Backlogs, note_finished_work
 from .captures import Captures
 from .registries import Group
 from .releases import Releases
@@ -96,6 +96,7 @@ class Torch:
     recorded_error_of = staticmethod(flight_recorder.recorded_error_of)
     collectives_started = staticmethod(flight_recorder.collectives_started)
     finished_counts = staticmethod(flight_recorder.finished_counts)
+    note_finished_work = staticmethod(note_finished_work)
     stillness = staticmethod(flight_recorder.stillness)
     stop_reading_counts = staticmethod(_core.stop_reading_counts)
     pending_gloo_collectives = staticmethod(flight_recorder.pending_gloo_collectives)

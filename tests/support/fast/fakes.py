@@ -74,6 +74,7 @@ class FakeTorch(Torch):
     is_backend = is_mesh = is_of_mesh = clear_mesh_caches = launchers_store = nothing
     watch_frees = watch_pools = nothing
     watch_new_groups = watch_captures = has_sleeping_watchdog = has_own_store = nothing
+    note_finished_work = nothing
     stop_reading_counts = recorded_error_of = was_unregistered = nothing
     others_work = staticmethod(lambda thread, daemons: False)
     was_aborted = device_is_dead = has_team_pools = bind_for_reading = nothing
