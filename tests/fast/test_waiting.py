@@ -76,3 +76,18 @@ def test_the_wait_before_the_deadline_starts_is_reported_as_a_wait_for_peers(clu
     assert report.phases["peers"] == pytest.approx(20 if trouble == "late rank" else 50, abs=0.2)
     assert sum(report.phases.values()) == pytest.approx(report.seconds, abs=0.01)
     assert report.seconds - report.phases["peers"] <= 4
+
+
+def test_a_rank_that_has_voted_hears_at_once_that_some_groups_are_aborted(cluster):
+    def program(rank):
+        rank.install()
+        rank.init()
+        stuck = rank.new_group("1", [0, 1])
+        rank.sleep(1)
+        if rank.index == 0:
+            stuck.stall()
+        rank.destroy_process_group()
+
+    (report,) = cluster.finish(program)[1].reports
+    assert [result.outcome for result in report.results] == ["destroyed", "aborted"]
+    assert report.phases["agree"] < timing.LATE

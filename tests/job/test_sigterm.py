@@ -275,3 +275,17 @@ def test_a_signals_number_may_be_anything_that_python_takes_for_one(ranks):
         assert signal.getsignal(signal.SIGTERM) is print
 
     ranks(main, size=1, runner=[]).succeed()
+
+
+def test_the_supervisor_does_not_spin_after_a_signal(raw_ranks):
+    def main():
+        from nccl_teardown._job.supervisor import Supervisor
+
+        looks, look = [], Supervisor._look_safely
+        Supervisor._look_safely = lambda self: looks.append(1) or look(self)
+        nt.before_teardown(lambda: time.sleep(0.5) or rank.note(looks=len(looks)), when="always")
+        os.kill(os.getpid(), signal.SIGTERM)
+        rank.idle()
+
+    (process,) = raw_ranks(main, size=1, runner=[]).wait()
+    assert process.code == -15 and 0 < process.notes["looks"] < 50, process

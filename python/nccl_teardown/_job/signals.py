@@ -196,12 +196,13 @@ class Signals:
             hurry.notice.set(
                 Notice(end.shifted(-self._limit * timing.SIGNAL_RESERVE), end, number, is_fatal)
             )
-        self._context.changed.ring()
         return number not in self.held
 
     def _handle_signal(self, signalnum: int, frame: FrameType | None) -> None:
         number = signal.Signals(signalnum)
-        if not self._arrive(number):
+        is_due = self._arrive(number)
+        self._context.changed.ring()
+        if not is_due:
             return
         if self._is_fatal(number):
             # Stopping in `logging` would keep its locks from the hooks and from us.
