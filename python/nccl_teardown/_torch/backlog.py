@@ -92,7 +92,7 @@ def _native(backend: Backend) -> _core.TorchBackend | None:
 
 
 def note_finished_work(groups: Iterable[Group]) -> None:
-    """Does now what ProcessGroupNCCL2's watchdog does once a second, so that the records do not lag.
+    """Does now what ProcessGroupNCCL2's watchdog does once a second, so that no record lags.
     Can block for ever."""
     for group in groups:
         backend = _backend_of(group, Kind.NCCL2)
