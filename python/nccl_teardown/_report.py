@@ -18,6 +18,7 @@ from . import _core
 from ._errors import NcclResult, TeardownError, describe, one_line
 
 SCHEMA_VERSION = 1
+_DOOM = "torch's own watchdog will end this process"
 _LONGEST_SUMMARY = 4000
 
 HookStatus = Literal["finished", "failed", "overran", "skipped"]
@@ -261,7 +262,9 @@ class Report:
             by_name = [result for result in results if result.name == target]
             return by_name or [result for result in results if result.description == target]
         # A mesh knows the names of its groups, also if it has only now been sliced from another.
-        names = getattr(target, "_dim_group_names", ())
+        names = getattr(target, "_dim_group_names", None)
+        if names is None:  # torch 2.7
+            names = [name for *_, name in getattr(target, "_dim_group_infos", ())]
         return [result for result in results if target in result._aliases or result.name in names]
 
     __iter__ = None  # Or Python would iterate by asking for report[0].
@@ -321,6 +324,7 @@ class Report:
         label = " (simulated)" if self.simulated else ""
         hooks = [str(hook) for hook in self.hooks if hook.status != "finished"]
         lines = [*(text for _, text in _troubles(self)), *hooks, *self.notes]
+        lines += [_DOOM] if self.doomed else []
         lines += [f"diagnosis: {self.diagnosis}"] if self.diagnosis else []
         return "\n  ".join([f"teardown{label}: {summary} in {self.seconds:.2f} s", *lines])
 
@@ -335,7 +339,7 @@ class AbortedError(TeardownError):
     def __str__(self) -> str:
         names = ", ".join(f"{result.name!r}{_about(result)}" for result in self.report.results[:6])
         leaks = [text for outcome, text in _troubles(self.report) if outcome is not Outcome.ABORTED]
-        doom = ["torch's own watchdog will end this process"] * self.report.doomed
+        doom = [_DOOM] * self.report.doomed
         found = [str(d) for d in [self.report.diagnosis] if d is not None and d.culprits]
         return "; ".join(
             [

@@ -8,6 +8,7 @@ import threading
 import time
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import nccl_teardown as nt
@@ -151,16 +152,16 @@ def test_the_call_returns_before_torchs_watchdog_kills_the_process(ranks, nccl_b
         rank.note(doomed=report.doomed, clean=report.clean, text=str(report))
         os._exit(0)
 
+    if torch.cuda.nccl.version()[:2] < (2, 28):
+        pytest.skip("NCCL 2.26 and 2.27 do not report a closed socket")
     process = ranks(main, env=SEPARATE_HOSTS, backend=nccl_backend).wait()[0]
     assert process.code == 0 and process.notes["doomed"] and not process.notes["clean"], process
-    assert "end the process" in process.notes["text"]
+    assert "will end this process" in process.notes["text"]
     assert "guarded" not in process.notes["text"]
 
 
 def test_explicit_calls_load_no_job_layer_and_patch_nothing(ranks):
     def main():
-        import torch
-
         def state():
             owners = (dist, dist.distributed_c10d, signal, torch.cuda.CUDAGraph, threading)
             functions = [{k: v for k, v in vars(o).items() if callable(v)} for o in owners]

@@ -48,6 +48,8 @@ def test_it_tells_stuck_from_idle_from_closed(ranks, nccl_backend):
 
 
 def test_it_does_so_for_gloo(ranks):
+    if torch.__version__ < (2, 8):
+        pytest.skip("torch 2.7 keeps no records of Gloo")
     ranks(stuck_then_idle_then_closed, env=RECORDER, backend="gloo").succeed()
 
 
@@ -183,6 +185,8 @@ def test_it_gives_torchs_words_for_a_lost_peer(ranks, nccl_backend):
         rank.note(message=nt.status(world).message, busy_for=nt.status(world).busy_for)
         os._exit(0)
 
+    if torch.cuda.nccl.version()[:2] < (2, 28):
+        pytest.skip("NCCL 2.26 and 2.27 do not report a closed socket")
     variables = SEPARATE_HOSTS | QUIET_WATCHDOG | RECORDER
     process = ranks(main, env=variables, backend=nccl_backend).wait()[0]
     assert process.code == 0 and process.notes["busy_for"] != 0, process

@@ -8,6 +8,7 @@ has passed and the stream is still busy, a new one starts the time again.
 from __future__ import annotations
 
 import ctypes
+import sys
 import time
 import weakref
 from typing import Any, NamedTuple, NoReturn
@@ -22,6 +23,7 @@ from .owners import Owner
 JUST_BEGUN = 1e-9  # The age of work that has only now been seen. It must not be 0.0.
 _PER_THREAD_STREAM = 2
 _FIRST_ADDRESS = 65536  # Linux's mmap_min_addr.
+_FIELDS_OF_STREAM = ("stream_id", "device_index", "device_type")  # Of torch's generic one.
 
 _marks: dict[tuple[int, int], _core.StreamMark] = {}  # By device and stream, while that is busy.
 # By the owner, for one that is not adopted: when its unfinished call was first seen.
@@ -107,8 +109,9 @@ def stream_address(value: Any, device: int) -> int:
         raise ValueError(f"stream is on device {other}, and the communicator on device {device}")
     if isinstance(value, ctypes.c_void_p):
         address = value.value or 0
-    elif type(value).__module__ == "torch" and hasattr(value, "native_handle"):  # torch.Stream
-        address = value.native_handle
+    elif (type(value).__module__, type(value).__name__) == ("torch", "Stream"):
+        fields = {name: getattr(value, name) for name in _FIELDS_OF_STREAM}
+        address = sys.modules["torch"].cuda.Stream(**fields).cuda_stream
     elif hasattr(value, "__cuda_stream__"):
         address = int(value.__cuda_stream__()[1])
     else:
