@@ -186,6 +186,7 @@ def main(incident, world, culprit, backend, steps, per_host, holds_gil):
     elif incident == "kernel":
         if is_culprit:
             raw.all_reduce(other)
+        other._raw._context.communicators.discard(other._raw)
         other._native.disown()
     elif incident == "failed-save":
         is_culprit and nt.before_teardown(flush)
