@@ -261,7 +261,9 @@ void Communicator::requestAbort(bool wake) {
 
 bool Communicator::wait(Deadline deadline) {
   Lock held = lock();
-  return changed_.wait_until(held, deadline, [&] { return phase_ == Phase::closed; });
+  auto isClosed = [&] { return phase_ == Phase::closed; };
+  // A wait that is due at once would still sleep for the kernel's timer slack.
+  return Clock::now() >= deadline ? isClosed() : changed_.wait_until(held, deadline, isClosed);
 }
 
 Result Communicator::result() {
