@@ -152,7 +152,7 @@ class _Call:
 
         modes: dict[RawHandle, str] = {}
         for target, its_mode in zip(targets.raw, raw_modes, strict=True):
-            handle = _targets.handle_of(context, target)
+            handle = _targets.handle_of(context, target, wakes=wake)
             if handle is None:
                 continue
             if target not in handle.aliases:  # A collection clears them before it runs a __del__.

@@ -101,7 +101,7 @@ def adopted_handle_of(target: Any) -> RawHandle | None:
     return None if owner is None else RawHandle.of(owner)
 
 
-def handle_of(context: Context, target: Any) -> RawHandle | None:
+def handle_of(context: Context, target: Any, *, wakes: bool = True) -> RawHandle | None:
     """Adopts a raw target if need be. None if it has no communicator: its library has freed that,
     or never made one, as for a group of one rank."""
     if (handle := adopted_handle_of(target)) is not None:
@@ -111,4 +111,4 @@ def handle_of(context: Context, target: Any) -> RawHandle | None:
         return None
     # A thread that has no device of its own, such as a watchdog's, must be able to abort it.
     device = libraries.last_loaded(owner.library()).device_of(owner.handle())
-    return adopt_owner(context, owner, device=device)
+    return adopt_owner(context, owner, device=device, wakes=wakes)

@@ -191,6 +191,19 @@ def test_a_link_never_does_nothing_and_its_children_go_with_it(raw_ranks):
         assert process.frees == ["Destroy"] * 2
 
 
+def test_a_teardown_without_the_wake_sets_none_up(raw_ranks):
+    def main():
+        from pathlib import Path
+
+        from support.owners import PyNcclCommunicator
+
+        assert nt.teardown(PyNcclCommunicator(rank.raw()), wake_proxies=False).clean
+        files = [path.resolve().name for path in Path("/proc/self/fd").iterdir()]
+        assert files and not [name for name in files if "timerfd" in name]
+
+    raw_ranks(main, size=1).succeed()
+
+
 def test_a_free_waits_for_a_call_that_the_owner_is_making(raw_ranks):
     def main():
         from support.owners import PyNcclCommunicator

@@ -302,11 +302,13 @@ def adopt_owner(
     name: str | None = None,
     device: int | None = None,
     library: libraries.Path | None = None,
+    *,
+    wakes: bool = True,
 ) -> RawHandle:
     """The owner then holds the handle, and its own destroy and abort come to us."""
     if not owner.handle():
         raise ValueError(f"this {type(owner.source).__name__} holds no handle")
-    raw = RawHandle.adopt(context, owner.handle(), owner, name, device, library)
+    raw = RawHandle.adopt(context, owner.handle(), owner, name, device, library, wakes=wakes)
 
     def destroy() -> None:
         if raw.native.wait(0):

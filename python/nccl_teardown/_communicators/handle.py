@@ -99,6 +99,8 @@ class RawHandle:
         name: str | None = None,
         device: int | None = None,
         library: libraries.Path | None = None,
+        *,
+        wakes: bool = True,
     ) -> RawHandle:
         """The caller must then call `remember_owner`, or disown it."""
         if library is None and owner is not None:
@@ -106,7 +108,8 @@ class RawHandle:
         bound = libraries.loaded(library)
         for other in context.communicators.all():
             other.notice_owners_free()  # This handle may have the address of that one.
-        prepare_wake(context, bound)
+        if wakes:
+            prepare_wake(context, bound)
         native = _core.Communicator.adopt(bound, pointer, device)
         return cls(context, native, bound, f"{pointer:#x}" if name is None else name, owner=owner)
 
@@ -141,7 +144,9 @@ class RawHandle:
             child = RawHandle.of(owner)
             if child is None and owner.handle():
                 name = f"{self.name}/{len(family)}"
-                child = RawHandle.adopt(self._context, owner.handle(), owner, name, self.device)
+                child = RawHandle.adopt(
+                    self._context, owner.handle(), owner, name, self.device, wakes=False
+                )
                 child.remember_owner()
             if child is not None:
                 family.append(child)

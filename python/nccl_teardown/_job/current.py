@@ -42,6 +42,9 @@ def _after_fork() -> None:
     parent.close_status_socket()
     child.patches, child.installed = parent.patches, parent.installed
     child.choices = parent.choices
+    if (options := child.options) is not None:
+        child.context.wake_proxies = options.wake_proxies
+        child.context.peer_timeout = options.peer_timeout
     child.has_checkpoint_library = parent.has_checkpoint_library
     child.is_forked = True
     _process = child
