@@ -94,3 +94,5 @@ def test_the_example_times_a_layout(ranks):
     first, _ = job.succeed()
     lines = re.findall(r"(\w+): max .* (\d+) samples \(simulated device\)", first.out)
     assert lines == [("teardown", "4"), ("shutdown", "8")], job
+    job = ranks(ROOT / "examples" / "time_teardown.py", args=["--trials", "1", "--plain"])
+    assert re.match(r"torch: max .* 2 samples", job.succeed()[0].out), job

@@ -311,6 +311,9 @@ def test_the_benchmark_measures_cuts_off_a_hang_and_reports(tmp_path):
 
     lines = list(csv.DictReader((tmp_path / "samples.csv").read_text().splitlines()))
     assert {line["device"] for line in lines} == {"simulated device"}
+    (hang,) = [line for line in lines if line["status"] == "hang"]
+    assert hang["measure"] == "cut off" and float(hang["value"]) > 0
+    lines.remove(hang)
     ranks = collections.defaultdict(list)
     for line in lines:
         ranks[line["measure"]].append(int(line["rank"]))

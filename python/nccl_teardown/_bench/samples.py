@@ -16,6 +16,8 @@ COLUMNS = ("device", "suite", *_CASE, "trial", "rank", "measure", "call", "value
 
 
 def _latency(row: dict[str, Any]) -> Iterator[Line]:
+    if row["status"] == "hang":
+        yield {"measure": "cut off", "value": row["cut_off"], "unit": "s"}
     for number, trial in enumerate(row["trials"]):
         for rank in trial["ranks"]:
             for name, samples in rank["timers"].items():

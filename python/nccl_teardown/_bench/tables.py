@@ -182,7 +182,8 @@ def _target_cells(row: Row) -> Cells:
         goal = f"{row['bound']:g} or {'more' if row['is_speed_up'] else 'less'}"
     if row["ratio"] is None:
         return [row["name"], "", "", "no result", goal]
-    ratio = f"{row['ratio']:.2f} times as {'fast' if row['is_speed_up'] else 'long'}"
+    digits = 4 if round(row["ratio"], 2) == row["bound"] else 2  # Or a miss would look like a hit.
+    ratio = f"{row['ratio']:.{digits}f} times as {'fast' if row['is_speed_up'] else 'long'}"
     verdict = {True: "met", False: "missed", None: ""}[row["met"]]
     return [row["name"], _duration(row["ours_s"]), _duration(row["peer_s"]), ratio, goal, verdict]
 
